@@ -1,0 +1,8 @@
+"""Functions that create TensorFlow variables once, and get them back on every later call."""
+
+from ._decorators import make_template, template
+from ._errors import TemplateError
+from ._inside import get_variable, once, scratch
+from ._template import Template
+
+__all__ = ["Template", "TemplateError", "get_variable", "make_template", "once", "scratch", "template"]

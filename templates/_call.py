@@ -1,0 +1,171 @@
+"""The state of one running call of a template."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from . import _keras
+from ._errors import TemplateError, refusal
+from ._places import Mark, Repetition, location
+from ._reach import Reach
+from ._store import Entry, Store
+from ._tf import Role
+
+if TYPE_CHECKING:
+    from ._scopes import Scope
+
+# How many objects are looked at before a call. The walk goes on later if it has to.
+_STEPS_BEFORE_FIRST_CALL = 2000
+_STEPS_BEFORE_LATER_CALLS = 200
+
+
+class _Running(threading.local):
+    call: Call | None = None
+
+
+running = _Running()
+
+
+def current_call(what: str) -> Call:
+    if running.call is None:
+        raise TemplateError(f"{what} works only inside a template. Decorate the function that uses it with @template.")
+    return running.call
+
+
+class Call:
+    # Most calls change none of these, and setting each would cost more than the rest of entering.
+    frame: FrameType | None = None
+    scopes: Any = None
+    is_first = False
+    # Whether its parent runs in another thread, as for a replica.
+    is_threads_first = False
+    is_scratching = False
+    # While `once` runs its factory: what it has made, and under which objects.
+    factory_made: list[tuple[Entry, Any]] | None = None
+    # What `with_values` puts in place of variables, by their ids.
+    values: dict[int, Any] | None = None
+    name_counters: dict[str, int] | None = None
+    _outside: Reach | None = None
+    _kept: Reach | None = None
+    _repetition: Repetition | None = None
+    # What must be done when the call ends, and the layers that it has called.
+    endings: list[Callable[[], None]] | None = None
+    layers: dict[int, tuple[Any, list[Any]]] | None = None
+    losses: tuple[Any, ...] = ()
+    notes: dict[Hashable, Any] | None = None
+
+    def __init__(self, store: Store, roots: tuple[Any, ...], parent: Call | None) -> None:
+        self.store = store
+        # The function, its arguments and its keyword arguments.
+        self.roots = roots
+        self.parent = parent
+        self.counts: dict[Hashable, int] = {}
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes.current_scope
+
+    def thread_is_foreign(self) -> bool:
+        call = running.call
+        while call and call is not self:
+            call = None if call.is_threads_first else call.parent
+        return call is None
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        if self.endings is None:
+            self.endings = []
+        self.endings.append(action)
+
+    def noted(self) -> dict[Hashable, Any]:
+        if self.notes is None:
+            self.notes = {}
+        return self.notes
+
+    def note_outside_objects(self) -> None:
+        function, args, kwargs = self.roots
+        steps = _STEPS_BEFORE_FIRST_CALL if self.is_first else _STEPS_BEFORE_LATER_CALLS
+        self._outside = Reach([*args, *kwargs.values(), function], steps)
+        self.name_counters = _keras.name_counters()
+
+    def is_outside(self, owner: object, thorough: bool = True) -> bool:
+        """Whether an object was there before the call, or belongs to `once`."""
+        if self._outside is None:
+            self.note_outside_objects()
+            self.store.meets_objects = True
+        assert self._outside is not None
+        if not thorough:
+            return id(owner) in self._outside.seen
+        return self.is_from_once(owner) or owner in self._outside
+
+    def is_from_once(self, owner: object) -> bool:
+        objects = self.store.objects
+        if objects and (self._kept is None or id(objects[-1]) not in self._kept.seen):
+            self._kept = Reach(objects)
+        return self._kept is not None and owner in self._kept
+
+    def repetitions(self, marks: list[Mark], sites: list[str]) -> list[Repetition]:
+        """The repeated code that a request is under, outermost first.
+
+        An inner `tf.function` is one place, whoever makes it trace: `sites` is changed to say so.
+        """
+        if self._repetition is None:
+            self._repetition = Repetition()
+        chain = [self._repetition]
+        for index, (role, frame, callee, depth) in reversed(list(enumerate(marks))):
+            if role is Role.LOOP or (role is Role.LAYER_CALL and depth):
+                # Keras 3 may run a layer's `call` twice, the first time to build what is in it.
+                chain.append(chain[-1].enter((frame, frame.f_lasti if role is Role.LOOP else 0), callee))
+            elif role is Role.FUNCTION:
+                function = frame.f_locals["self"]
+                first_sites, start = self.store.functions.setdefault(function, (sites[depth:], {}))
+                sites[depth:] = first_sites
+                trace = next((mark.frame for mark in reversed(marks[:index]) if mark.role is Role.TRACE), frame)
+                chain.append(chain[-1].enter(function, trace, start))
+        return chain[1:]
+
+    def passes(self, key: Hashable, repetitions: list[Repetition]) -> int:
+        """How often `key` has been passed in this call, with the turns of a loop counted as one."""
+        count = self.counts.get(key, 0)
+        for repetition in repetitions:
+            count = self.counts[key] = repetition.rewind(key, count)
+        return count
+
+    def refuse(self, problem: str) -> TemplateError:
+        return refusal(self.store.name, problem)
+
+    def where(self, frame: FrameType | None) -> str:
+        return location(frame, self.frame)
+
+    def refuse_converted_loop(self, what: str, frame: FrameType) -> TemplateError:
+        return self.refuse(
+            f"{what} at {self.where(frame)} is made in a `for` or `while` loop over tensors. Eagerly that would be "
+            "one for each turn, and in a graph one for all. For one each, loop over Python's range(...). For one "
+            "in all, make it before the loop, use tf.while_loop, or call another template in the loop."
+        )
+
+    def refuse_recomputation(self, what: str, frame: FrameType) -> TemplateError:
+        return self.refuse(
+            f"{what} at {self.where(frame)} is made under tf.recompute_grad, which runs the function again after the "
+            "template has returned. Make that function a template too: tf.recompute_grad(template('name')(function))."
+        )
+
+    def check_new(self, what: str, where: str, is_named: bool) -> None:
+        """Rule 5, for something trainable that this call is about to record."""
+        if self.is_first and self.store.is_inner and self.parent:
+            self.parent.check_new(what, where, is_named)
+        if self.is_first or (self.store.allow_new and is_named):
+            return
+        if self.store.allow_new:
+            raise self.refuse(
+                f"{what} at {where} is new after the first call and has no name, so its checkpoint key would depend "
+                "on the order of calls. Pass name=... to it."
+            )
+        recorded = [f"\n  {path} at {entry.where}" for path, entry in list(self.store.members.items())[:10]]
+        raise self.refuse(
+            f"{what} at {where} is new: the first call did not make it. That call recorded:{''.join(recorded) or ' nothing'}\n"
+            "Make it in the first call (build(...) traces both sides of a tf.cond), "
+            "or name it and pass allow_new=True to the template."
+        )

@@ -1,0 +1,76 @@
+"""Puts variables where TF1 code looks for them, and takes them out again."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+import tensorflow as tf
+
+from . import _tf
+
+_Additions = dict[int, list[tuple[list[Any], Any]]]
+
+
+class Published:
+    """One template's items in graph collections and in tables of names."""
+
+    def __init__(self) -> None:
+        self._additions: _Additions = collections.defaultdict(list)
+        self._names: dict[int, list[tuple[MutableMapping[str, Any], str]]] = collections.defaultdict(list)
+        self._finalizer: object = None
+
+    def add_name(self, variable: tf.Variable, table: MutableMapping[str, Any], name: str, value: Any) -> None:
+        table[name] = value
+        self._names[id(variable)].append((table, name))
+
+    def add_variable(self, variable: tf.Variable, keys: Iterable[str] | None, eagerly_too: bool) -> None:
+        keys = [tf.compat.v1.GraphKeys.GLOBAL_VARIABLES] if keys is None else list(keys)
+        keys += [tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES] if variable.trainable else []
+        for key in dict.fromkeys(keys):
+            if not tf.compat.v1.executing_eagerly_outside_functions():
+                # TensorFlow has added it already.
+                self._additions[id(variable)] += [(items, variable) for items in _collections(key)]
+            elif eagerly_too:
+                self._add(variable, key, variable)
+
+    def add_loss(self, variable: tf.Variable, name: str, regularizer: Callable[[Any], Any]) -> None:
+        def loss() -> Any:
+            with tf.compat.v1.name_scope(f"{name}/Regularizer/"):
+                return regularizer(variable)
+
+        with tf.init_scope():
+            lazy = None if regularizer(variable) is None else _tf.LazyTensor(loss)
+        if lazy is not None:
+            self._add(variable, tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES, lazy)
+
+    def _add(self, variable: tf.Variable, key: str, item: Any) -> None:
+        for items in _collections(key):
+            items.append(item)
+            self._additions[id(variable)].append((items, item))
+        if not self._finalizer and tf.compat.v1.executing_eagerly_outside_functions():
+            # The eager collections last as long as the process; a dropped template's variables should not.
+            self._finalizer = weakref.finalize(self, _remove, self._additions)
+
+    def withdraw(self, variables: list[Any]) -> None:
+        _remove({id(variable): self._additions.pop(id(variable), []) for variable in variables})
+        for variable in variables:
+            for table, name in self._names.pop(id(variable), []):
+                table.pop(name, None)
+
+
+def _collections(key: str) -> list[list[Any]]:
+    """The collection in the current graph and those around it. Some are shared, some copied."""
+    graphs = [_tf.default_graph()]
+    while isinstance(graphs[-1], _tf.FuncGraph):
+        graphs.append(graphs[-1].outer_graph)
+    return list({id(items): items for graph in graphs for items in [graph.get_collection_ref(key)]}.values())
+
+
+def _remove(additions: _Additions) -> None:
+    pairs = [pair for added in additions.values() for pair in added]
+    unwanted = {id(item) for _, item in pairs}
+    for items in {id(items): items for items, _ in pairs}.values():
+        items[:] = [item for item in items if id(item) not in unwanted]

@@ -1,0 +1,94 @@
+"""Reads the stack between a template and a request, and counts passes through each place."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Hashable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ._sites import Site, describe, known
+from ._tf import Role
+
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+
+
+class Mark(NamedTuple):
+    """A library frame with a role, the frame that it called, and the number of sites under it."""
+
+    role: Role
+    frame: FrameType
+    callee: FrameType | None
+    depth: int
+
+
+def follow(frame: FrameType | None, stop: FrameType | None) -> tuple[list[str], list[FrameType], list[Mark]]:
+    """The sites, method frames and marks from `frame` out to `stop`, innermost first."""
+    sites: list[str] = []
+    methods = []
+    marks = []
+    callee = None
+    while frame is not stop and frame is not None:
+        code = known.get(id(frame.f_code)) or describe(frame.f_code, frame.f_globals)
+        if code.is_notable:
+            if not code.is_library:
+                if name := (code.sites.get(frame.f_lasti) or code.site(frame)).name:
+                    sites.append(name)
+            elif code.role:
+                marks.append(Mark(code.role, frame, callee, len(sites)))
+            if code.is_method:
+                methods.append(frame)
+        callee = frame
+        frame = frame.f_back
+    return sites, methods, marks
+
+
+def has_marks(frame: FrameType | None, stop: FrameType | None) -> bool:
+    """The part of `follow` that every request by name needs, at a fraction of the cost."""
+    while frame is not stop and frame is not None:
+        if (known.get(id(frame.f_code)) or describe(frame.f_code, frame.f_globals)).role:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def user_sites(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[Site]:
+    while frame is not stop and frame is not None:
+        code = describe(frame.f_code, frame.f_globals)
+        if not code.is_library:
+            yield code.sites.get(frame.f_lasti) or code.site(frame)
+        frame = frame.f_back
+
+
+def location(frame: FrameType | None, stop: FrameType | None = None) -> str:
+    """The user's file and line for a message: the nearest, unless an installed package has that."""
+    installed = None
+    for site in user_sites(frame, stop):
+        if site.name and not site.location.startswith(_INSTALLED):
+            return site.location
+        installed = installed or site.location
+    return installed or (location(stop) if stop else "an unknown line")
+
+
+class Repetition:
+    """Code that Python may run several times for what is one pass in a graph: a loop's body."""
+
+    def __init__(self, start: dict[Hashable, int] | None = None) -> None:
+        self.start = {} if start is None else start
+        self.turn: FrameType | None = None
+        self.touched: set[Hashable] = set()
+        self.inner: dict[Any, Repetition] = {}
+
+    def enter(self, anchor: Any, turn: FrameType | None, start: dict[Hashable, int] | None = None) -> Repetition:
+        """The repetition at `anchor` inside this one, on the turn that has this frame."""
+        inner = self.inner.get(anchor) or self.inner.setdefault(anchor, Repetition(start))
+        if inner.turn is not turn:
+            inner.turn, inner.touched, inner.inner = turn, set(), {}
+        return inner
+
+    def rewind(self, key: Hashable, count: int) -> int:
+        """Takes a count back to where the first turn found it, once in each turn."""
+        if key in self.touched:
+            return count
+        self.touched.add(key)
+        return self.start.setdefault(key, count)

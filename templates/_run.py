@@ -1,0 +1,187 @@
+"""Runs a template's function: sets up the call, and leaves nothing of it behind."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from . import _keras, _losses, _tf
+from ._call import Call, running
+from ._creation import creators
+from ._errors import refusal
+from ._scopes import OpenedScopes, open_scope
+from ._sites import remembered_source
+from ._store import Entry, Store
+from ._variables import creator
+
+
+def run(
+    template: Any,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    values: dict[int, Any] | None = None,
+) -> Any:
+    store: Store = template._store
+    graph, scopes = _tf.default_graph(), _tf.thread_scopes()
+    outer_call, outer_creators = running.call, _tf.creators_of(graph)
+    outer_scope, outer_opened = scopes.current_scope, scopes.variable_scopes_count
+
+    call = Call(store, (function, args, kwargs), outer_call)
+    others = outer_creators
+    if others and others[-1][0] == _tf.OUR_PRIORITY:
+        others = others[:-1]
+        if outer_call is None:
+            # A replica's thread has a copy of the creators, and so knows its parent.
+            call.parent, call.is_threads_first = outer_creators[-1][1].args[0], True  # type: ignore[attr-defined]
+    parent = call.parent
+    is_eager = _tf.executing_eagerly()
+    if store.graph or not is_eager:
+        _check_graph(store)
+    host = _keras.watch_layers(_losses.note_layer) if parent is None else None
+    try:
+        if not store.built:
+            _begin_first_call(call)
+        if store.meets_objects or call.is_first:
+            call.note_outside_objects()
+        if parent:
+            if store not in parent.store.children:
+                _list_in_parent(template, parent, outer_scope)
+            if outer_call:
+                outer_opened[store.scope._name] = 1  # type: ignore[union-attr]
+                outer_opened.note(store.scope._name)  # type: ignore[union-attr]
+            if parent.values:
+                values = {**parent.values, **(values or {})}
+        call.values, call.scopes, call.frame = values, scopes, sys._getframe()
+        running.call = call
+        scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()  # type: ignore[union-attr]
+        _tf.set_creators(graph, [*others, (_tf.OUR_PRIORITY, functools.partial(creator, call))])
+        try:
+            result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
+        finally:
+            _tf.set_creators(graph, outer_creators)
+            if call.endings:
+                _finish(call.endings)
+        if store.skippable and is_eager:
+            _check_nothing_skipped(call)
+        if call.layers or call.losses or store.has_losses:
+            _losses.collect(call, clear=host is not None)
+        if call.is_first:
+            _commit(call)
+    finally:
+        running.call = outer_call
+        _tf.set_creators(graph, outer_creators)
+        scopes.current_scope, scopes.variable_scopes_count = outer_scope, outer_opened
+        call.frame = call.notes = call.endings = None
+        if call.is_first:
+            _end_first_call(call)
+    if host is not None:
+        template._join_layer(host, call.losses)
+    return result
+
+
+def _trace(call: Call, caller: FrameType) -> Any:
+    function, args, kwargs = call.roots
+    assert call.store.scope is not None
+    with contextlib.ExitStack() as stack:
+        if name := call.store.scope.name.rpartition("/")[2]:
+            stack.enter_context(tf.name_scope(name))
+        stack.enter_context(_keras.outside_shape_inference())
+        if call.store.graph and call.store.graph is not _tf.default_graph():
+            # Layers build under `tf.init_scope`, where the outer graph's creators apply.
+            ours = _tf.creators_of(_tf.default_graph())[-1]
+            with call.store.graph.as_default():
+                stack.enter_context(creators([*_tf.lasting_creators(call.store.graph), ours]))
+        if not _tf.caller_wants_autograph(caller):
+            return function(*args, **kwargs)
+        stack.enter_context(remembered_source(getattr(function, "func", function)))
+        try:
+            return _tf.call_converted(function, args, kwargs)
+        except Exception as error:
+            _tf.keep_intact(error)
+            raise
+
+
+def _check_graph(store: Store) -> None:
+    graph = None
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():
+            graph = _tf.default_graph()
+    if store.scope and graph is not store.graph:
+        home = "in another graph" if store.graph and graph else "in a v1 graph" if store.graph else "eagerly"
+        raise refusal(
+            store.name, f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own."
+        )
+
+
+def _begin_first_call(call: Call) -> None:
+    store = call.store
+    with store.lock:
+        call.is_first = not store.built
+        if call.is_first:
+            store.first_calls.add(call)
+            if store.scope is None:
+                open_scope(store)
+
+
+def _commit(call: Call) -> None:
+    store, ancestors = call.store, []
+    ancestor = call.parent
+    while ancestor:
+        ancestors.append(ancestor)
+        ancestor = ancestor.parent
+    with store.lock:
+        if store.built or any(ancestor.store is store for ancestor in ancestors):
+            return
+        store.commit()
+        # A template made inside another is undone with it, so it leaves binding to that one.
+        if not (store.is_inner and any(ancestor.is_first for ancestor in ancestors)):
+            store.bind_restored()
+
+
+def _end_first_call(call: Call) -> None:
+    store = call.store
+    with store.lock:
+        store.first_calls.discard(call)
+        if not store.built and not store.first_calls:
+            store.roll_back()
+
+
+def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
+    store, family = template._store, parent.store
+    with family.lock:
+        if store is family or store in family.children:
+            return
+        assert family.scope is not None
+        base = getattr(outer_scope, "folder", "") + (store.unique_name or store.name)
+        path = store.scope.name.removeprefix(family.scope.prefix)
+        if store.scope.names is family.scope.names and store.scope.name.startswith(family.scope.prefix) and path not in family.members:
+            family.paths.numbered.add(base)
+            family.paths.take(path)
+        else:
+            path = family.paths.take_numbered(base)
+        where = parent.where(sys._getframe(1))
+        family.add(Entry(store if store.is_inner else template, where, path, child=store))
+
+
+def _finish(endings: list[Callable[[], None]]) -> None:
+    """Runs every action in order, also after one has failed."""
+    with contextlib.ExitStack() as stack:
+        for action in reversed(endings):
+            stack.callback(action)
+
+
+def _check_nothing_skipped(call: Call) -> None:
+    for place, total in list(call.store.skippable.items()):
+        if 0 < call.counts.get(place, 0) < total and (entry := call.store.by_place.get((place, 0))):
+            raise call.refuse(
+                f"{entry.where} makes {total} variables such as {entry.path!r}, each under a TensorFlow branch or loop "
+                f"of its own, and this eager call passed it {call.counts[place]} times, so it cannot tell which were "
+                "meant. Give each a name of its own, such as name=f'w{i}'."
+            )

@@ -1,0 +1,199 @@
+"""Names the call that a frame is making, alike for plain and AutoGraph-converted code."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import contextlib
+import dis
+import functools
+import linecache
+import re
+import weakref
+import zlib
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from . import _keras, _tf
+from ._errors import TemplateError
+from ._source import Source, is_call, parse
+
+_LIBRARIES = ("tensorflow", "keras", "tf_keras")
+_OURS = f"{__package__}._"
+_ARM = re.compile(r"\b(?:if_(true|false)|(true|false)_fn)\b")
+
+
+class Site(NamedTuple):
+    """A call in the user's code. Its `name` is empty if the other mode has no such call."""
+
+    name: str
+    location: str
+    in_tensor_loop: bool = False
+
+
+class Code:
+    """What is known of one code object."""
+
+    def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        self.module = str(namespace.get("__name__"))
+        self.generated = _tf.conversion_of(code)
+        self.is_library = self.module.partition(".")[0] in _LIBRARIES or self.module.startswith(_OURS)
+        self.role = _tf.role_of(self.module, code.co_name) or _keras.role_of(self.module, code.co_name)
+        self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not self.module.startswith(_OURS)
+        self.is_notable = bool(not self.is_library or self.role or self.is_method)
+        self.sites: dict[int, Site] = {}
+        # Read now: the file may change before the first call.
+        self.lines = [] if self.is_library else linecache.getlines(code.co_filename, namespace)
+        self._code = weakref.ref(code, functools.partial(known.pop, id(code)))
+
+    @functools.cached_property
+    def _index(self) -> tuple[Source, list[dis.Instruction], dict[int, list[ast.AST]]]:
+        code = self._code()
+        assert code is not None
+        source = parse("".join(linecache.getlines(code.co_filename) if self.is_library else self.lines))
+        return source, list(dis.get_instructions(code)), source.locate(code)
+
+    def _running(self, frame: FrameType) -> tuple[dis.Instruction, list[ast.AST]]:
+        _, instructions, nodes = self._index
+        op = instructions[bisect.bisect(instructions, frame.f_lasti, key=lambda op: op.offset) - 1]
+        return op, nodes.get(op.offset, [])
+
+    def site(self, frame: FrameType) -> Site:
+        op, nodes = self._running(frame)
+        if len(nodes) > 1:
+            return self._site_of(nodes[_arm_taken(frame, len(nodes))], frame)
+        site = self._site_of(nodes[0], frame) if nodes else Site("", _location(frame))
+        if is_call(op) and not nodes and not self.generated:
+            code = frame.f_code
+            digest = zlib.crc32(repr((code.co_code, code.co_names, getattr(op, "positions", None))).encode())
+            site = site._replace(name=f"{self.module}.{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}")
+        self.sites[frame.f_lasti] = site
+        return site
+
+    def _site_of(self, node: ast.AST, frame: FrameType) -> Site:
+        source, file = self._index[0], frame.f_code.co_filename
+        if self.generated and isinstance(node, ast.Call):
+            original = self.generated.code
+            written = parse("".join(describe(original, frame.f_globals).lines))
+            node = _before_conversion(node, source, written, self.generated) or ast.Pass()
+            source, file = written, original.co_filename
+        if not isinstance(node, ast.Call):
+            return Site("", _location(frame))
+        return Site(self.module + source.describe(node), f"{file}:{node.lineno}", _in_tensor_loop(node, source))
+
+
+# By id, since hashing a code object hashes all of its contents.
+known: dict[int, Code] = {}
+
+
+def describe(code: CodeType, namespace: dict[str, Any]) -> Code:
+    return known.get(id(code)) or known.setdefault(id(code), Code(code, namespace))
+
+
+def remember_source(function: Any) -> None:
+    """Reads the source of a function, and of those inside it, while it matches their code."""
+    code = getattr(function, "__code__", None)
+    if isinstance(code, CodeType) and id(code) not in known:
+        linecache.checkcache(code.co_filename)
+        pending = [code]
+        for code in pending:
+            describe(code, function.__globals__)
+            pending += [value for value in code.co_consts if isinstance(value, CodeType)]
+
+
+@contextlib.contextmanager
+def remembered_source(function: Any) -> Iterator[None]:
+    """Shows AutoGraph the function's file as it was, if it has been edited or deleted since."""
+    code = getattr(function, "__code__", None)
+    if isinstance(code, CodeType) and (lines := describe(code, function.__globals__).lines):
+        file = code.co_filename
+        linecache.checkcache(file)
+        if linecache.getlines(file) != lines:
+            linecache.cache[file] = (0, None, lines, file)
+            try:
+                yield
+            finally:
+                linecache.cache.pop(file, None)
+            return
+    yield
+
+
+def _location(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _arm_taken(twin: FrameType, twins: int) -> int:
+    """Which of two equal lambdas runs, going by how TensorFlow's conditional called it."""
+    frame = twin.f_back
+    while twins == 2 and frame and (code := describe(frame.f_code, frame.f_globals)).is_library:
+        arms = {"".join(arm) for node in code._running(frame)[1] for arm in _ARM.findall(ast.unparse(node))}
+        if len(arms) == 1:
+            return int("false" in arms)
+        frame = frame.f_back
+    raise TemplateError(
+        f"Python 3.10 cannot tell apart the equal lambdas or comprehensions at {_location(twin)}, "
+        "and they make variables. Put each in a statement of its own."
+    )
+
+
+def _in_tensor_loop(call: ast.Call, source: Source) -> bool:
+    inner: ast.AST = call
+    for node in source.ancestors(call):
+        if isinstance(node, (ast.FunctionDef, ast.Lambda)):
+            break
+        if isinstance(node, ast.For) and inner in node.body and ast.unparse(node.iter).startswith("tf.range("):
+            return True
+        inner = node
+    return False
+
+
+def _before_conversion(call: ast.Call, generated: Source, written: Source, conversion: _tf.Conversion) -> ast.Call | None:
+    """The call that AutoGraph rewrote into `call`: in the same statement, to the same name."""
+    callee = _callee(call)
+    statement = next(node for node in generated.ancestors(call) if isinstance(node, ast.stmt))
+    original = _original_of(statement, written, conversion)
+    if callee is None or original is None:
+        return None
+    rank = _calls_to(callee, statement).index(call)
+    candidates = _calls_to(callee, original)
+    return candidates[min(rank, len(candidates) - 1)] if candidates else None
+
+
+def _original_of(statement: ast.stmt, written: Source, conversion: _tf.Conversion) -> ast.AST | None:
+    code = conversion.code
+    if code.co_name == "<lambda>":
+        # AutoGraph converts a lambda only if its parameters tell it from its neighbours.
+        names = list(code.co_varnames[: code.co_argcount])
+        lambdas = (node for node in written.on_line[code.co_firstlineno] if isinstance(node, ast.Lambda))
+        return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
+    line, column = conversion.origins.get(statement.lineno, (0, 0))
+    nodes = [node for node in written.on_line[line] if vars(node)["col_offset"] <= column] or written.on_line[line]
+    return next((outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None)
+
+
+def _calls_to(callee: str, node: ast.AST) -> list[ast.Call]:
+    """The calls to one name in a statement, without those in the statements under it."""
+    calls = [node] if isinstance(node, ast.Call) and _callee(node) == callee else []
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            calls += _calls_to(callee, child)
+    return calls
+
+
+def _callee(call: ast.Call) -> str | None:
+    """The last name of what is called; None for AutoGraph's own operators."""
+    function = call.func
+    if _operator(call) == "converted_call":
+        function = call.args[0]
+    elif _operator(call):
+        return None
+    while isinstance(function, ast.Call) and _operator(function) == "ld":
+        function = function.args[0]
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def _operator(call: ast.Call) -> str | None:
+    function = call.func
+    is_operator = isinstance(function, ast.Attribute) and getattr(function.value, "id", None) == "ag__"
+    return vars(function)["attr"] if is_operator else None

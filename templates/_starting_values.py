@@ -1,0 +1,60 @@
+"""Keeps a constructor that assigns a starting value from overwriting a trained one."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from ._call import running
+from ._creation import lift_or_refuse
+from ._errors import refusal
+from ._places import location
+from ._store import Entry
+
+_BUILDING = {"__init__", "build", "_maybe_build", "_initialize"}
+_LOADING = {"set_weights", "load_weights", "load_own_variables", "adapt"}
+_COMPUTING = {"call", "__call__"}
+
+
+def guard(entry: Entry, template_name: str) -> None:
+    """Gives this one variable an `assign` that knows who is calling it."""
+    reference, plain = weakref.ref(entry), type(entry.value).assign
+    variable = weakref.ref(entry.value)
+
+    def assign(value: Any, *args: Any, **kwargs: Any) -> Any:
+        call, entry = running.call, reference()
+        purpose = _purpose(sys._getframe(1), call.frame) if call else None
+        if call is None or entry is None or purpose is None:
+            return plain(variable(), value, *args, **kwargs)
+        is_first_value = entry.maker is not None and not entry.is_restored
+        if purpose == "loading" and not (is_first_value or entry.is_kept):
+            raise refusal(
+                template_name,
+                f"{location(sys._getframe(1))} sets {entry.path!r} on every call, which would undo its training. "
+                "Make the layer and set its weights in a function, and call that through once(function).",
+            )
+        if is_first_value or purpose == "loading":
+            value = lift_or_refuse(call, entry, value)
+            with tf.init_scope():
+                plain(variable(), value)
+        return variable()
+
+    vars(entry.value)["assign"] = assign
+
+
+def _purpose(frame: FrameType | None, stop: FrameType | None) -> str | None:
+    purpose = None
+    while frame is not stop and frame is not None:
+        name = frame.f_code.co_name.removeprefix("tf__")
+        if name in _BUILDING:
+            return "building"
+        if name in _COMPUTING and "self" in frame.f_code.co_varnames[:1]:
+            break
+        if name in _LOADING:
+            purpose = "loading"
+        frame = frame.f_back
+    return purpose

@@ -1,0 +1,202 @@
+"""What a template has recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+import tensorflow as tf
+
+from ._checkpoints import Checkpointed
+from ._collections import Published
+from ._keras import Settings
+from ._paths import Paths
+
+if TYPE_CHECKING:
+    from ._scopes import Scope
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A variable, a child template or an object from `once`."""
+
+    value: Any
+    where: str
+    path: str = ""
+    # Repeats of this request need no further check.
+    asked: Any = None
+    # The child's store, if this is a template.
+    child: Store | None = None
+    is_object: bool = False
+    # An outside or `once` object holds the value, and will not ask for it again.
+    is_kept: bool = False
+    # The graph of an inner `tf.function` holds the value, and will not ask for it again.
+    is_traced_in: bool = False
+    is_local: bool = False
+    is_restored: bool = False
+    # The call that made it, while that call runs.
+    maker: object = None
+    regularizer: Callable[[Any], Any] | None = None
+    # What a Keras layer that keeps the variable says of it now.
+    live_settings: Callable[[], Settings] | None = None
+    # Gives the outside object that keeps the value.
+    keeper: Callable[[], Any] | None = None
+    # Objects whose ids are in the key, and that cannot say when they are freed.
+    pinned: tuple[Any, ...] = ()
+    # For a partition: the whole variable's path and shape, and this part's offset in it.
+    part_of: tuple[str, list[int], list[int]] | None = None
+
+    @property
+    def is_variable(self) -> bool:
+        return self.child is None and not self.is_object
+
+    @property
+    def settings(self) -> Settings:
+        if self.live_settings:
+            return self.live_settings()
+        return Settings(self.value.trainable, self.value.constraint, self.regularizer)
+
+
+class Pending(Protocol):
+    """Saved values that wait for their variables."""
+
+    def value_for(self, entry: Entry, shape: tf.TensorShape | None, dtype: tf.DType | None) -> tf.Tensor | None: ...
+
+    def __contains__(self, path: str) -> bool: ...
+
+    def pass_to(self, child: Entry) -> None: ...
+
+    def finish(self, store: Store) -> None: ...
+
+
+class Store(Checkpointed):
+    def __init__(self, name: str, allow_new: bool, custom_getter: Any, unique_name: str | None) -> None:
+        self.name = name
+        self.allow_new = allow_new
+        self.custom_getter = custom_getter
+        self.unique_name = unique_name
+        self.scope: Scope | None = None
+        # The v1 graph that has the variables; None if they are eager.
+        self.graph: tf.Graph | None = None
+        self.built = False
+        # Whether another template makes this one anew on each call, and hands it this store.
+        self.is_inner = False
+        self.has_failed = False
+        self.first_calls: set[object] = set()
+        # Held while something is made, never for a whole call: replicas wait for each other.
+        self.lock = threading.RLock()
+
+        self.by_name: dict[str, Entry] = {}
+        self.by_place: dict[Hashable, Entry] = {}
+        self.children: dict[Store, Entry] = {}
+        self.members: dict[str, Entry] = {}
+        # The members again, in the form in which a parent `tf.Module` finds them.
+        self.module_view: list[Any] = []
+        self.objects: list[Any] = []
+
+        self.paths = Paths()
+        self.folders: dict[int, str] = {}
+        self.published = Published()
+        self.pending: Pending | None = None
+        self.has_losses = False
+        self.latest_losses = threading.local()
+
+        # Whether calls must note which objects existed before them.
+        self.meets_objects = False
+        # For each inner `tf.function`: where it was first traced, and its counts then.
+        self.functions: weakref.WeakKeyDictionary[Any, tuple[list[str], dict[Hashable, int]]]
+        self.functions = weakref.WeakKeyDictionary()
+        # Places passed under several TensorFlow branches or loops in one call, and how often.
+        self.skippable: dict[Hashable, int] = {}
+        # Paths from a pickle, whose places the code may have lost since.
+        self.unpickled: set[str] = set()
+
+    def _reachable_parts(self) -> list[Any]:
+        return [self.objects]
+
+    def waiting(self) -> Pending | None:
+        return self.pending or self.deferred_restore()
+
+    def add(self, entry: Entry) -> None:
+        """Lists an entry under its path, and gives it what was saved for that path."""
+        if waiting := self.waiting():
+            if not entry.is_variable:
+                waiting.pass_to(entry)
+            elif not entry.is_restored:
+                value = waiting.value_for(entry, entry.value.shape, entry.value.dtype)
+                if value is not None:
+                    with tf.init_scope():
+                        type(entry.value).assign(entry.value, value)
+                    entry.is_restored = True
+        self._show(entry)
+        if self.built:
+            self.bind_restored(entry)
+
+    def _show(self, entry: Entry) -> None:
+        self.members[entry.path] = entry
+        if entry.child:
+            self.children[entry.child] = entry
+            self.module_view.append(entry.child.module_view if entry.value is entry.child else entry.value)
+        elif entry.is_variable:
+            self.module_view.append(entry.value)
+
+    def variables(self, prefix: str = "", visited: set[int] | None = None) -> Iterator[tuple[str, Entry]]:
+        """Each variable of this template and those under it, once, with its path."""
+        visited = {id(self)} if visited is None else visited
+        for path, entry in list(self.members.items()):
+            if not entry.is_object and id(entry.child or entry.value) not in visited:
+                visited.add(id(entry.child or entry.value))
+                if entry.child:
+                    yield from entry.child.variables(f"{prefix}{path}/" if path else prefix, visited)
+                else:
+                    yield prefix + path, entry
+
+    def named(self) -> dict[str, Entry]:
+        """The variables of a built template by path."""
+        named: dict[str, Entry] = {}
+        for path, entry in self.variables() if self.built or self.first_calls or not self.has_failed else ():
+            # A shared child's folder may have a name that `get_variable` uses too.
+            while path in named:
+                path += "_"
+            named[path] = entry
+        return named
+
+    def commit(self) -> None:
+        """Ends a first call that went well, unless saved values do not fit what it made."""
+        if waiting := self.waiting():
+            waiting.finish(self)
+        self.built = True
+
+    def discard(self, keep: Callable[[Entry], bool]) -> None:
+        """Forgets entries, as if they had not been made."""
+        entries = {*self.members.values(), *self.by_name.values(), *self.by_place.values()}
+        dropped = {entry for entry in entries if not keep(entry)}
+        for table in (self.by_name, self.by_place):
+            for key in [key for key, entry in table.items() if entry in dropped]:
+                del table[key]
+        for entry in dropped:
+            if entry.value is entry.child and entry.child:
+                entry.child.roll_back()
+                entry.child.scope.names.release(entry.child)
+            if not entry.is_variable:
+                self.unbind_restored(entry)
+        self.published.withdraw([entry.value for entry in dropped])
+        members = [entry for entry in self.members.values() if entry not in dropped]
+        for view in (self.members, self.children, self.module_view):
+            view.clear()
+        for entry in members:
+            self._show(entry)
+        self.objects[:] = [entry.value for entry in entries - dropped if entry.is_object]
+        self.paths.keep_only(self.members)
+        for owner in [owner for owner, folder in self.folders.items() if folder[:-1] not in self.paths]:
+            del self.folders[owner]
+
+    def roll_back(self) -> None:
+        """Undoes a failed first call. An outside object has built for good, so what it keeps stays."""
+        self.built, self.has_failed = False, True
+        self.skippable.clear()
+        self.functions.clear()
+        self.discard(keep=lambda entry: entry.keeper is not None)

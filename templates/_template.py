@@ -1,0 +1,190 @@
+"""The `Template` class."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from . import _losses, _tf
+from ._call import running
+from ._errors import TemplateError, refusal
+from ._identity import Request
+from ._run import run
+from ._scopes import open_scope
+from ._sites import remember_source
+from ._store import Store
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Template(tf.Module, Generic[P, R]):
+    """A function that makes its variables on the first call, and gets them back on every other.
+
+    Make one with `template` or `make_template`.
+    """
+
+    # AutoGraph leaves this object alone; `run` has it convert the function inside.
+    autograph_info__ = None
+    _TF_MODULE_IGNORED_PROPERTIES = tf.Module._TF_MODULE_IGNORED_PROPERTIES | {"_func", "_store"}
+    _func: Callable[P, R]
+    _store: Store
+
+    def __init__(
+        self,
+        name: str,
+        func: Callable[P, R],
+        *,
+        allow_new: bool = False,
+        custom_getter: Callable[..., Any] | None = None,
+        unique_name: str | None = None,
+        instance: object = None,
+    ) -> None:
+        check_arguments(name, func, custom_getter)
+        remember_source(getattr(func, "func", func))
+        store = Store(name, allow_new, custom_getter, unique_name)
+        self._attach(func, _store_from_last_call(store, instance) if running.call else store)
+
+    def _attach(self, func: Callable[P, R], store: Store) -> None:
+        # Past `tf.Module`, which would wrap the list and track the function.
+        vars(self).update(_func=func, _store=store, _members=store.module_view, _name=store.name)
+        vars(self).update(__name__=getattr(func, "__name__", store.name), __doc__=func.__doc__)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return run(self, self._func, args, kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        # Not `__wrapped__`: `tf.function` would call the bare function in our place.
+        return inspect.signature(self._func)
+
+    @property
+    def func(self) -> Callable[P, R]:
+        """The function that this template wraps."""
+        return self._func
+
+    @property
+    def built(self) -> bool:
+        """Whether a first call has succeeded."""
+        return self._store.built
+
+    @property
+    def name_scope(self) -> tf.name_scope:
+        return tf.name_scope(_tf.op_name(self.name))
+
+    @property
+    def variable_scope(self) -> tf.compat.v1.VariableScope | None:
+        """The scope of the template's variables; None until the first call opens it."""
+        return self._store.scope
+
+    @property
+    def variable_scope_name(self) -> str | None:
+        scope = self._store.scope
+        return None if scope is None else scope.prefix
+
+    @property
+    def named_variables(self) -> dict[str, tf.Variable]:
+        """Each variable by its path, such as "block_1/w", in order of creation."""
+        return {path: entry.value for path, entry in self._store.named().items()}
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return self.global_variables + self.local_variables
+
+    @property
+    def global_variables(self) -> list[tf.Variable]:
+        return [entry.value for entry in self._store.named().values() if not entry.is_local]
+
+    @property
+    def local_variables(self) -> list[tf.Variable]:
+        return [entry.value for entry in self._store.named().values() if entry.is_local]
+
+    @property
+    def trainable_variables(self) -> list[tf.Variable]:
+        return [entry.value for entry in self._store.named().values() if entry.settings.trainable]
+
+    @property
+    def non_trainable_variables(self) -> list[tf.Variable]:
+        return [entry.value for entry in self._store.named().values() if not (entry.settings.trainable or entry.is_local)]
+
+    weights = variables
+    trainable_weights = trainable_variables
+    non_trainable_weights = non_trainable_variables
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """One term for each regularized variable, then those that layers added in the latest call."""
+        return _losses.regularization_terms(self._store) + _losses.latest_terms(self._store)
+
+    def build(self, /, *args: Any, **kwargs: Any) -> None:
+        """Makes the variables by tracing, without running anything. Takes tensors or `tf.TensorSpec`s.
+
+        >>> @template
+        ... def scale(x):
+        ...     return x * get_variable("gain", x.shape[-1:])
+        >>> scale.build(tf.TensorSpec([None, 3]))
+        >>> scale.named_variables["gain"].shape
+        TensorShape([3])
+        """
+        _tf.trace_once(functools.partial(run, self, self._func), args, kwargs)
+
+    def clone(self) -> Template[P, R]:
+        """A template of the same function that is unbuilt, and will have variables of its own."""
+        store, twin = self._store, object.__new__(type(self))
+        fresh = Store(store.name, store.allow_new, store.custom_getter, None)
+        twin._attach(self._func, _store_from_last_call(fresh, None) if running.call else fresh)
+        return twin
+
+    def _create_scope_now(self) -> None:
+        if self._store.scope is None:
+            open_scope(self._store)
+
+    def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:
+        pass
+
+    def _reachable_parts(self) -> list[Any]:
+        return [self._func, self._store]
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        return {**_tf.Trackable._trackable_children(self, save_type, **kwargs), **self._store._trackable_children()}
+
+    def _lookup_dependency(self, name: str, *cached: Any) -> Any:
+        member = self._store._lookup_dependency(name, *cached)
+        return super()._lookup_dependency(name) if member is None else member
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        self._store._maybe_initialize_trackable()
+        return self._store._deferred_dependencies
+
+
+def check_arguments(name: object, func: Any, custom_getter: object = None) -> None:
+    if not isinstance(name, str):
+        raise TemplateError(f"A template's name must be a string, as in template('dense'); got {name!r}.")
+    if not callable(func) or not (custom_getter is None or callable(custom_getter)):
+        raise refusal(name, f"{custom_getter if callable(func) else func!r} is not callable. Pass the function itself.")
+    for body in (func, type(func).__call__):
+        if inspect.isgeneratorfunction(body) or inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+            raise refusal(
+                name,
+                "a generator or coroutine runs after its call has returned, when variables are no longer recorded. "
+                "Make a template of the step that it repeats, and call that from it.",
+            )
+
+
+def _store_from_last_call(fresh: Store, instance: object) -> Store:
+    """A template made inside another goes by its place, as a variable does (rule 8)."""
+    call = running.call
+    assert call is not None
+    if call.factory_made is not None:
+        return fresh
+    if call.is_scratching:
+        raise call.refuse(f"the template {fresh.name!r} cannot start afresh on every call. Make it outside scratch().")
+    request = Request(call, f"{fresh.name}()", sys._getframe(2), instance)
+    with request.call.store.lock:
+        return (request.find() or request.record_store(fresh)).value

@@ -1,0 +1,219 @@
+"""Every import of private TensorFlow API, each with the reason that public API will not do.
+
+`tests/test_private_api.py` fails when a release moves one.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+import re
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx, converter
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops, variable_scope
+from tensorflow.python.trackable import base as trackable
+
+Creator = Callable[..., Any]
+
+# A public `custom_getter` costs six times as much as a scope of our own, and is not told
+# `reuse` eagerly.
+VariableScope = variable_scope.VariableScope
+VariableStore = variable_scope._VariableStore
+thread_scopes = variable_scope.get_variable_scope_store
+graph_variables = variable_scope._get_default_variable_store
+compose_getters = variable_scope._maybe_wrap_custom_getter
+# What TF1 keeps in the collection of regularization losses.
+LazyTensor = variable_scope._LazyEvalTensor
+
+# Checkpoint keys such as "a/b/w" cannot be attribute names.
+Trackable = trackable.Trackable
+
+# The public forms of these cost as much again as the work that they do.
+EagerTensor = ops.EagerTensor
+default_graph = ops.get_default_graph
+eager_context = context.context
+executing_eagerly = context.executing_eagerly
+
+FuncGraph = tf.__internal__.FuncGraph
+
+# `tf.variable_creator_scope` can neither outrank later creators nor leave one out.
+OUR_PRIORITY = 1000
+_FUNCTION_PRIORITY = 50
+
+
+def creators_of(graph: tf.Graph) -> list[tuple[int, Creator]]:
+    return graph._variable_creator_stack
+
+
+def set_creators(graph: tf.Graph, creators: list[tuple[int, Creator]]) -> None:
+    graph._thread_local._variable_creator_stack = creators
+
+
+def lasting_creators(graph: tf.Graph) -> list[tuple[int, Creator]]:
+    """The creators of users and strategies, without those that decide on sharing."""
+    return [
+        (priority, creator)
+        for priority, creator in creators_of(graph)
+        if priority not in (OUR_PRIORITY, _FUNCTION_PRIORITY)
+        and not getattr(creator, "__module__", "").endswith(".shared_variable_creator")
+    ]
+
+
+def can_initialize_from_inputs(graph: tf.Graph) -> bool:
+    """Whether this is the top level of a `tf.function` that may still make variables."""
+    names = [creator.__name__ for priority, creator in creators_of(graph) if priority == _FUNCTION_PRIORITY]
+    return names[-1:] == ["variable_capturing_scope"] and not getattr(graph, "is_control_flow_graph", False)
+
+
+def root_name_scope() -> Any:
+    """`tf.name_scope` can only go deeper, and the v1 form does nothing eagerly."""
+    return ops.name_scope(None, skip_on_eager=False) if executing_eagerly() else default_graph().name_scope(None)
+
+
+def op_name(text: str) -> str:
+    return re.sub(r"^[^A-Za-z0-9.]+|[^A-Za-z0-9_.\-/]", "", text.replace(" ", "_"))
+
+
+def in_v1_control_flow(op: tf.Operation) -> bool:
+    return op._control_flow_context is not None
+
+
+def per_run_variable(value: tf.Tensor, name: str, trainable: bool) -> tf.Variable:
+    """A variable that each run of the graph makes anew. Public ones outlive the run."""
+    handle = resource_variable_ops._variable_handle_from_shape_and_dtype(
+        value.shape, value.dtype, context.anonymous_name(), name, graph_mode=True
+    )
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        ready = tf.identity(handle)
+    return resource_variable_ops.BaseResourceVariable(
+        trainable=trainable, shape=value.shape, dtype=value.dtype, handle=ready, handle_name=name, unique_id=ready.name
+    )
+
+
+def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:
+    """Sets what Keras decides after creation; both properties are read-only."""
+    for part in (variable, *getattr(variable, "_values", ())):
+        part._trainable, part._constraint = trainable, constraint
+
+
+class Role(enum.Enum):
+    """What a library's frame means for the variables made under it."""
+
+    LOOP = enum.auto()
+    CONVERTED_LOOP = enum.auto()
+    BRANCH = enum.auto()
+    FUNCTION = enum.auto()
+    TRACE = enum.auto()
+    RECOMPUTATION = enum.auto()
+    PROCESS_STATE = enum.auto()
+    LAYER_CALL = enum.auto()
+    ADD_WEIGHT = enum.auto()
+
+
+# TensorFlow has no hook for entering these, so their frames are recognised by name.
+_ROLES = {
+    (module, function): role
+    for role, modules, functions in [
+        (Role.LOOP, "while_loop control_flow_ops", "while_loop"),
+        (Role.BRANCH, "cond control_flow_ops control_flow_switch_case", "cond _indexed_case_helper"),
+        (Role.BRANCH, "control_flow conditional_expressions logical", "_tf_if_stmt _tf_if_exp _tf_lazy_and _tf_lazy_or"),
+        (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
+        (Role.TRACE, "func_graph", "func_graph_from_py_func"),
+        (Role.RECOMPUTATION, "custom_gradient", "inner"),
+        (Role.PROCESS_STATE, "stateful_random_ops", "get_global_generator"),
+    ]
+    for module in modules.split()
+    for function in functions.split()
+}
+
+
+def role_of(module: str, function: str) -> Role | None:
+    if not module.startswith("tensorflow.python."):
+        return None
+    if function.startswith(("_tf_", "_known_len_tf_")) and function.endswith(("for_stmt", "while_stmt")):
+        return Role.CONVERTED_LOOP
+    return _ROLES.get((module.rpartition(".")[2], function))
+
+
+class Conversion(NamedTuple):
+    """The code that AutoGraph converted, and the line and column behind each generated line."""
+
+    code: CodeType
+    origins: dict[int, tuple[int, int]]
+
+
+def conversion_of(generated: CodeType) -> Conversion | None:
+    """A frame does not lead to its function's `ag_source_map`, so ask AutoGraph's cache."""
+    if "__autograph_generated_file" not in generated.co_filename:
+        return None
+    for code, variants in list(autograph._TRANSPILER._cache._cache.items()):
+        for factory in list(variants.values()):
+            if factory.module.__file__ == generated.co_filename:
+                origins = factory.source_map.items()
+                return Conversion(code, {at.lineno: (old.loc.lineno, old.loc.col_offset) for at, old in origins})
+    return None
+
+
+def caller_wants_autograph(caller: FrameType) -> bool:
+    """Whether `caller` would have converted a plain function in a template's place.
+
+    `Dataset.map` and converted lambdas convert without saying so in the public status.
+    """
+    status = ag_ctx.control_status_ctx().status
+    if caller.f_code.co_name == "wrapper_helper":
+        return status is not ag_ctx.Status.DISABLED or caller.f_locals["ag_ctx"].status is not ag_ctx.Status.DISABLED
+    if caller.f_code.co_name == "_call_unconverted":
+        return status is not ag_ctx.Status.DISABLED
+    return status is ag_ctx.Status.ENABLED
+
+
+def call_converted(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`tf.autograph.to_graph` has no cache, and fails where `tf.function` falls back."""
+    options = converter.ConversionOptions(recursive=True, user_requested=True, optional_features=None)
+    with ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED):
+        return autograph.converted_call(function, args, kwargs, options=options)
+
+
+def trace_once(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Traces `function(args, kwargs)` into a graph that is thrown away, with AutoGraph on.
+
+    Tensors enter as captures, not as arguments, so that initial values can be computed from them.
+    """
+
+    def symbolic(leaf: Any) -> Any:
+        if isinstance(leaf, tf.TypeSpec):
+            specs = tf.nest.flatten(leaf, expand_composites=True)
+            parts = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+            return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
+        return tf.identity(leaf) if isinstance(leaf, (tf.Tensor, np.ndarray)) else leaf
+
+    def replace(value: Any) -> Any:
+        leaves = tf.nest.flatten(value)
+        replaced = [symbolic(leaf) for leaf in leaves]
+        return value if all(map(operator.is_, leaves, replaced)) else tf.nest.pack_sequence_as(value, replaced)
+
+    with FuncGraph("build").as_default(), ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED):
+        function(tuple(map(replace, args)), {name: replace(value) for name, value in kwargs.items()})
+
+
+def keep_intact(error: BaseException) -> None:
+    """Stops AutoGraph from replacing an exception with one of another type or message."""
+    vars(error).pop("ag_error_metadata", None)
+    vars(error)["ag_pass_through"] = True
+
+
+def position_being_restored() -> Any:
+    """The checkpoint node that is looking up its children; `_lookup_dependency` is not told."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name == "_lookup_dependency":
+        frame = frame.f_back
+    return frame.f_locals.get("checkpoint_position") if frame else None
