@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,10 @@ class Call:
     # While `once` runs its factory: what it has made, and under which objects.
     factory_made: list[tuple[Entry, Any]] | None = None
     # What `with_values` puts in place of variables, by their ids.
-    values: dict[int, Any] | None = None
+    values: dict[int, Callable[[], Any]] | None = None
+    stand_ins: dict[Store, Any] | None = None
+    # Whether the Keras layer that called the template is frozen.
+    is_frozen = False
     name_counters: dict[str, int] | None = None
     _outside: Reach | None = None
     _kept: Reach | None = None
@@ -74,10 +77,10 @@ class Call:
             call = None if call.is_threads_first else call.parent
         return call is None
 
-    def at_end(self, action: Callable[[], None]) -> None:
+    def at_end(self, action: Callable[[], None], first: bool = False) -> None:
         if self.endings is None:
             self.endings = []
-        self.endings.append(action)
+        self.endings.insert(0 if first else len(self.endings), action)
 
     def noted(self) -> dict[Hashable, Any]:
         if self.notes is None:
@@ -132,6 +135,23 @@ class Call:
         for repetition in repetitions:
             count = self.counts[key] = repetition.rewind(key, count)
         return count
+
+    def substitute(self, variable: Any) -> Any:
+        replacement = self.values.get(id(variable)) if self.values else None
+        return variable if replacement is None else replacement()
+
+    def note_functions(self, entries: Iterable[Entry], marks: list[Mark]) -> None:
+        """Notes that an inner `tf.function` now has these variables in its graph."""
+        functions = [mark.frame.f_locals["self"] for mark in marks if mark.role is Role.FUNCTION]
+        for entry in entries if functions else ():
+            for function in functions:
+                if not (self.values and id(entry.value) in self.values):
+                    entry.note_traced_in(function)
+                elif self.is_outside(function):
+                    raise self.refuse(
+                        f"with_values cannot replace {entry.path!r}: a tf.function inside the template would keep the "
+                        "replacement for good. Put tf.function around the template instead."
+                    )
 
     def refuse(self, problem: str) -> TemplateError:
         return refusal(self.store.name, problem)

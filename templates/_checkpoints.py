@@ -85,7 +85,7 @@ class DeferredRestore:
         with tf.init_scope():
             value = position.value_tensors()[_VALUE]
             if entry.part_of and value.shape != shape:
-                value = tf.slice(value, entry.part_of[2], shape)
+                value = tf.slice(value, entry.part_of[1], shape)
         if not value.shape.is_compatible_with(shape) or dtype not in (None, value.dtype):
             raise refusal(
                 self._name,
@@ -132,7 +132,6 @@ def _trackables(entry: Entry) -> dict[str, Any]:
     if isinstance(entry.value, _tf.Trackable) and not _keras.kind_of(type(entry.value)):
         return {entry.path: entry.value}
     # Its variables have paths of their own. That leaves what it holds besides: lookup tables.
-    reach = Reach([entry.value])
-    _ = entry in reach
-    resources = [part for part in reach.seen.values() if issubclass(type(part), tf.saved_model.experimental.TrackableResource)]
+    parts = Reach([entry.value], through_code=False).everything()
+    resources = [part for part in parts if issubclass(type(part), tf.saved_model.experimental.TrackableResource)]
     return {f"{entry.path}/resource_{index}": resource for index, resource in enumerate(resources)}

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-from . import _tf
+from . import _keras, _tf
+from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError, refusal
 from ._inside import unconverted
 from ._template import Template, check_arguments
@@ -67,7 +68,8 @@ def template(
     >>> list(dense.named_variables)
     ['w']
     """
-    make = functools.partial(Template, allow_new=allow_new, custom_getter=custom_getter)
+    cls = JitCompiled if jit_compile else Compiled if compile else Template
+    make = functools.partial(cls, allow_new=allow_new, custom_getter=custom_getter)
 
     @unconverted
     def decorate(func: Any) -> Any:
@@ -161,6 +163,9 @@ class Method:
 
     def __set_name__(self, owner: type, attribute: str) -> None:
         self._attribute = attribute
+        if attribute == "call" and _keras.kind_of(owner):
+            # Keras saves a layer's attributes, but not those that every layer has.
+            owner.call_template = property(self.__get__)  # type: ignore[attr-defined]
 
     def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.__get__(instance)(*args, **kwargs)

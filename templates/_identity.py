@@ -56,7 +56,7 @@ class Request:
     labels: list[tuple[Any, str, bool]] = []
     # The owners from outside. Whether one keeps what is made shows when the call ends.
     outside: list[Any] = []
-    settings: Callable[[], _keras.Settings] | None = None
+    weight: _keras.Weight | None = None
     is_recorded = True
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, owner: object = None) -> None:
@@ -85,7 +85,8 @@ class Request:
         for thorough in (False, True):
             self.outside = [owner for owner in self.owners if call.is_outside(owner, thorough)]
             self._label()
-            place = (*sites, self.folder, self.name, *(label for _, label, _ in self.labels), *self.outside[:1] and [0])
+            place = (*sites, self.folder, self.name, *(label for _, label, _ in self.labels))
+            place += ("from outside",) if self.outside else ()
             self.key = self.shared_key = (place, call.passes(place, repetitions))
             if self.key in call.store.by_place:
                 break
@@ -109,7 +110,7 @@ class Request:
         """Takes Keras 3's variable wrapper out of the owners, and finds the weight's settings."""
         if self.owners and kind_of(type(self.owners[-1])) == "variable":
             wrapper = self.owners.pop()
-            self.settings = _keras.settings_of_wrapper(wrapper)
+            self.weight = _keras.Weight(wrapper)
             if re.fullmatch(r"variable(_\d+)?", self.name or ""):
                 self.name = None
             if self.owners and hasattr(self.owners[-1], "_layers") and _keras.is_filled_late(self.frame):
@@ -122,7 +123,7 @@ class Request:
                 self.owners += chain or ()
         for mark in marks:
             if mark.role is Role.ADD_WEIGHT:
-                self.settings = _keras.settings_of_add_weight(mark.frame)
+                self.weight = _keras.weight_being_added(mark.frame)
         if self.name and any(kind_of(type(owner)) == "optimizer" for owner in self.owners):
             # A slot is named after its variable, with that variable's process-wide counters.
             self.name = re.sub(r"_\d+(?![a-zA-Z0-9])|:\d+", "", self.name)
@@ -191,8 +192,7 @@ class Request:
                 raise call.refuse_converted_loop(self.what, self.frame)
             if trainable:
                 call.check_new(self.what, entry.where, self.is_named)
-        waiting = store.waiting()
-        if call.is_first or entry.is_kept or not self.outside or (waiting and self.path(default_name, take=False) in waiting):
+        if call.is_first or entry.is_kept or not self.outside or store.waiting_for(self.path(default_name, take=False)):
             entry.path = self.path(default_name)
         return entry
 

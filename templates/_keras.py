@@ -1,17 +1,19 @@
 """Every use of private Keras API, for Keras 3 and for Keras 2 under either of its names.
 
-Keras is never imported here: a program that has not imported it has no layers.
+`tests/test_private_api.py` fails when a release moves one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+import tensorflow as tf
 import wrapt
 
 from ._tf import Role
@@ -87,15 +89,69 @@ class Settings(NamedTuple):
     regularizer: Any
 
 
-def settings_of_wrapper(wrapper: Any) -> Callable[[], Settings]:
-    """Keras 3 keeps these on its own variable class, and sets some after creation."""
-    return lambda: Settings(wrapper.trainable, wrapper.constraint, wrapper.regularizer if wrapper.trainable else None)
+class Weight(NamedTuple):
+    """What Keras knows of a variable, beyond the `tf.Variable`."""
+
+    # Keras 3 keeps the settings on a variable class of its own, and changes some after creation.
+    wrapper: Any = None
+    # Keras 2 freezes layers, not variables, and keeps the regularizer in a closure.
+    layer: Any = None
+    given: Settings | None = None
+
+    def settings(self) -> Settings:
+        if self.given:
+            return self.given._replace(trainable=self.given.trainable and self.layer.trainable)
+        wrapper = self.wrapper
+        return Settings(wrapper.trainable, wrapper.constraint, wrapper.regularizer if wrapper.trainable else None)
 
 
-def settings_of_add_weight(frame: FrameType) -> Callable[[], Settings]:
-    """Keras 2 keeps the regularizer in a closure, and freezes layers, not variables."""
-    layer, trainable, constraint, regularizer = (frame.f_locals[name] for name in ("self", *Settings._fields))
-    return lambda: Settings(bool(trainable and layer.trainable), constraint, regularizer)
+def weight_being_added(add_weight: FrameType) -> Weight:
+    arguments = add_weight.f_locals
+    given = Settings(bool(arguments["trainable"]), arguments["constraint"], arguments["regularizer"])
+    return Weight(layer=arguments["self"], given=given)
+
+
+def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
+    """The variables of a layer or optimizer itself, each with its name."""
+    if not hasattr(layer, "_self_tracked_trackables"):
+        wrappers = [layer.state] if hasattr(layer, "state") else [*layer._trainable_variables, *layer._non_trainable_variables] if hasattr(layer, "_layers") else layer.variables
+        return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in wrappers]
+    found = []
+    for weight in (*layer._trainable_weights, *layer._non_trainable_weights):
+        terms = [term for term in layer._callable_losses if _regularizes(term, weight)]
+        regularizer = (lambda _, term=terms[0]: term()) if terms else None
+        given = Settings(any(weight is other for other in layer._trainable_weights), weight.constraint, regularizer)
+        found.append((getattr(weight, "_variable", weight), weight.name, Weight(layer=layer, given=given)))
+    return found
+
+
+def _regularizes(term: Any, weight: Any) -> bool:
+    inner = getattr(term, "args", [None])[0]
+    return any(argument is weight for argument in getattr(inner, "args", ()))
+
+
+def sublayers(layer: Any) -> list[Any]:
+    if hasattr(layer, "_self_tracked_trackables"):
+        return list(layer._flatten_layers(recursive=False, include_self=False))
+    return [*layer._layers, *layer._metrics, *layer._seed_generators] if hasattr(layer, "_layers") else []
+
+
+def _all_weights(layer: Any, without: Any = ()) -> list[tuple[tf.Variable, str, Weight]]:
+    inner = (part for part in sublayers(layer) if not isinstance(part, without))
+    return own_weights(layer) + [weight for part in inner for weight in _all_weights(part, without)]
+
+
+def variables_of(holder: Any, without: Any = ()) -> list[tf.Variable]:
+    """The `tf.Variable`s of a layer, with its sublayers', or of an optimizer."""
+    if kind_of(type(holder)) == "optimizer":
+        variables = holder.variables if isinstance(holder.variables, list) else holder.variables()
+        return [getattr(variable, "_value", variable) for variable in variables]
+    return [variable for variable, _, _ in _all_weights(holder, without)]
+
+
+def weight_in(holder: Any, variable: tf.Variable) -> Weight | None:
+    weights = [] if kind_of(type(holder)) == "optimizer" else _all_weights(holder)
+    return next((weight for other, _, weight in weights if other is variable), None)
 
 
 def holders(layer: Any) -> dict[int, tuple[Any, ...]]:
@@ -103,13 +159,8 @@ def holders(layer: Any) -> dict[int, tuple[Any, ...]]:
 
     Keras 3 may build a layer with variables left empty, and fill them when their layers have returned.
     """
-    own = [*layer._trainable_variables, *layer._non_trainable_variables]
-    found: dict[int, tuple[Any, ...]] = {}
-    for inner in (*layer._layers, *layer._metrics):
-        chains = holders(inner) if hasattr(inner, "_layers") else dict.fromkeys(map(id, inner.variables), ())
-        found.update({key: (inner, *chain) for key, chain in chains.items()})
-    found.update({id(generator.state): (generator,) for generator in layer._seed_generators})
-    return found | dict.fromkeys(map(id, own), ())
+    found = {key: (inner, *chain) for inner in sublayers(layer) for key, chain in holders(inner).items()}
+    return found | {id(weight.wrapper): () for _, _, weight in own_weights(layer)}
 
 
 def is_filled_late(frame: FrameType | None) -> bool:
@@ -180,3 +231,78 @@ def watch_layers(notify: Callable[[Any], None]) -> Any:
 def added_losses(layer: Any) -> list[list[Any]]:
     """The lists to which a layer's own `add_loss` and activity regularizer append."""
     return [layer._losses] if is_keras_3(layer) else [layer._eager_losses, layer._losses]
+
+
+def suspend_training(layer: Any) -> Callable[[], None] | None:
+    """Freezes a layer's behaviour, such as batch normalization's, but not its variables. Returns the undo."""
+    if not layer.trainable or (is_keras_3(layer) and not layer.built):
+        return None
+    vars(layer)["_trainable"] = False
+    return lambda: vars(layer).update(_trainable=True)
+
+
+def training_argument(function: Any) -> dict[str, Any]:
+    """`training` as the running layer got it, if `function` takes it. Keras passes it only to layers."""
+    state = sys.modules.get(_KERAS_3_STATE)
+    contexts = [state and state.get_global_attribute("current_call_ctx")]
+    contexts += [sys.modules[name].call_context() for name in _KERAS_2_STATES if name in sys.modules]
+    for context in contexts:
+        if (training := getattr(context, "training", None)) is not None:
+            return {"training": training} if "training" in inspect.signature(function).parameters else {}
+    return {}
+
+
+def package_of(layer: Any) -> Any:
+    """The Keras that a layer comes from: a process may have both."""
+    roots = (base.__module__.partition(".")[0] for base in type(layer).__mro__)
+    return sys.modules[next(root for root in roots if root in _PACKAGES)]
+
+
+def valid_name(text: str) -> str:
+    return re.sub(r"\W+", "_", text).strip("_") or "template"
+
+
+def unique_layer_name(keras: Any, text: str) -> str:
+    """Keras numbers a layer's default name after its class, and has no public way to number another."""
+    return type(valid_name(text), (keras.layers.Layer,), {})().name
+
+
+def add_sublayer(host: Any, layer: Any, template: Any) -> None:
+    """Keras refuses new state on a built layer, but learns of a template only when that is called."""
+    if not is_keras_3(host):
+        host.template_variables = [*getattr(host, "template_variables", ()), layer]
+        return
+    host._layers.append(layer)
+    if not any(value is template for value in tf.nest.flatten([dict(vars(host))])):
+        # The saver goes by attributes.
+        vars(host).setdefault("called_templates", []).append(template)
+
+
+def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings, known: Weight | None) -> Weight | None:
+    """Makes an existing variable a layer's weight. Keras's own `add_weight` would make another."""
+    if not is_keras_3(layer):
+        (layer._trainable_weights if settings.trainable else layer._non_trainable_weights).append(variable)
+        if settings.regularizer:
+            layer.add_loss(lambda: settings.regularizer(variable))
+        return known
+    if known is None or known.wrapper is None:
+        options = {"dtype": variable.dtype.name, "trainable": settings.trainable, "autocast": False}
+        wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
+        wrapper._path, wrapper._regularizer, wrapper._constraint = f"{layer.name}/{path}", settings.regularizer, settings.constraint
+        known = Weight(wrapper)
+    (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
+    return known
+
+
+def _saveable_base() -> type:
+    """Keras 3 saves an attribute only if it is of this class."""
+    tf.keras.layers.Layer  # noqa: B018 - TensorFlow imports Keras on first use.
+    module = sys.modules.get("keras.src.saving.keras_saveable")
+    return module.KerasSaveable if module else object
+
+
+class Saveable(_saveable_base()):  # type: ignore[misc]
+    def _obj_type(self) -> str:
+        # The saver would go on into every attribute that is not on this list.
+        sys.modules[_KERAS_3_STATE].set_global_attribute("saving_attr_skiplist_Template", set(dir(self)))
+        return "Template"

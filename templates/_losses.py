@@ -15,6 +15,8 @@ from ._store import Store
 def note_layer(layer: Any) -> None:
     call = running.call
     if call:
+        if call.is_frozen and (undo := _keras.suspend_training(layer)):
+            call.at_end(undo, first=True)
         if call.layers is None:
             call.layers = {}
         if id(layer) not in call.layers:
@@ -37,11 +39,17 @@ def collect(call: Call, clear: bool) -> None:
         call.parent.losses += call.losses
 
 
+def replace_latest(store: Store, terms: tuple[Any, ...]) -> None:
+    """Puts the values that a compiled graph returned in place of its symbolic terms."""
+    store.latest_losses.terms = terms
+    if running.call and running.call.store is store:
+        running.call.losses = terms
+
+
 def regularization_terms(store: Store) -> list[tf.Tensor]:
     call = running.call
-    values = (call and call.values) or {}
     pairs = [(entry.settings.regularizer, entry.value) for _, entry in store.variables()]
-    terms = [regularizer(values.get(id(variable), variable)) for regularizer, variable in pairs if regularizer]
+    terms = [regularizer(call.substitute(variable) if call else variable) for regularizer, variable in pairs if regularizer]
     return [tf.convert_to_tensor(term) for term in terms if term is not None]
 
 

@@ -17,7 +17,7 @@ from ._creation import create_scratch, creators
 from ._identity import instance_of, owners_in
 from ._places import follow, has_marks, user_sites
 from ._store import Entry, Store
-from ._variables import check_fits, make, note_use, shape_and_dtype
+from ._variables import check_fits, make, shape_and_dtype
 
 if TYPE_CHECKING:
     from ._scopes import Scope
@@ -49,6 +49,7 @@ def count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
     if has_marks(frame, call.frame):
         sites, _, marks = follow(frame, call.frame)
         call.passes(name, call.repetitions(marks, sites))
+        call.note_functions(filter(None, [call.store.by_name.get(name)]), marks)
         for mark in marks:
             if mark.role is _tf.Role.CONVERTED_LOOP and not reuse:
                 raise call.refuse_converted_loop(repr(name), frame)
@@ -113,10 +114,13 @@ class NamedRequests(_tf.VariableStore):
             with store.lock:
                 entry = store.by_name.get(name) or self._record(reuse, layer, options, frame)
         check_fits(call, entry, *wanted, frame)
+        if entry.regularizer and options.get("regularizer"):
+            # A pickle may have lost it.
+            entry.regularizer = _resolve("regularizers", options["regularizer"])
         if self._asked and self._asked[0] in _COMPARABLE_SHAPES and not is_constant and not entry.keeper:
             if self._scope._custom_getter is None and (shape is None or tf.TensorShape(self._asked[1]) == shape):
                 entry.asked = (self._asked[0], copy.copy(self._asked[1]), *self._asked[2:])
-        return entry.value if call.values is None else call.values.get(id(entry.value), entry.value)
+        return entry.value if call.values is None else call.substitute(entry.value)
 
     def _outside_layer(self, frame: FrameType) -> Any:
         """The `tf.compat.v1.layers` object from outside that is asking, if one is."""
@@ -149,12 +153,12 @@ class NamedRequests(_tf.VariableStore):
                 call.check_new(repr(path), entry.where, is_named=True)
             entry.path = store.paths.take_numbered(path) if path in store.members else store.paths.take(path)
             if info := options.get("partition_info"):
-                entry.part_of = (path.rpartition("/")[0], list(info.full_shape), list(info.var_offset))
+                entry.part_of = (list(info.full_shape), list(info.var_offset))
             entry.keeper = None if layer is None else weakref.ref(layer)
             entry.regularizer = _resolve("regularizers", options.get("regularizer"))
             entry.maker = call
             _construct(functools.partial(self._make, entry, options), options)
-            note_use(call, entry, follow(frame, call.frame)[2])
+            call.note_functions([entry], follow(frame, call.frame)[2])
             entry.maker = None
         if entry.path:
             store.add(entry)

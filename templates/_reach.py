@@ -24,7 +24,8 @@ class Reach:
     What it has looked at stays as it was then, so an object attached later is not found.
     """
 
-    def __init__(self, roots: Iterable[Any], steps: int = 0) -> None:
+    def __init__(self, roots: Iterable[Any], steps: int = 0, through_code: bool = True) -> None:
+        self._through_code = through_code
         self.seen = {id(root): root for root in roots}
         self._frontier = collections.deque(self.seen.values())
         self._postponed: list[Any] = []
@@ -42,7 +43,13 @@ class Reach:
             self._expand(self._frontier.popleft())
         return id(target) in self.seen
 
+    def everything(self) -> list[Any]:
+        _ = self in self
+        return list(self.seen.values())
+
     def _expand(self, item: Any) -> int:
+        if not self._through_code and issubclass(type(item), (FunctionType, type)):
+            return 1
         found = {id(part): part for part in _parts(item) if gc.is_tracked(part) and id(part) not in self.seen}
         self.seen.update(found)
         self._frontier.extend(found.values())
@@ -78,7 +85,7 @@ def _globals_used(function: FunctionType) -> Iterator[Any]:
     codes = [function.__code__]
     for code in codes:
         codes += [value for value in code.co_consts if isinstance(value, CodeType)]
-    names = {name for code in codes for name in code.co_names}
+    names = dict.fromkeys(name for code in codes for name in code.co_names)
     namespaces = [function.__globals__]
     for namespace in namespaces:
         for value in (namespace[name] for name in names if name in namespace):

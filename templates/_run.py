@@ -15,6 +15,7 @@ from . import _keras, _losses, _tf
 from ._call import Call, running
 from ._creation import creators
 from ._errors import refusal
+from ._places import follow
 from ._scopes import OpenedScopes, open_scope
 from ._sites import remembered_source
 from ._store import Entry, Store
@@ -26,7 +27,7 @@ def run(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    values: dict[int, Any] | None = None,
+    values: dict[int, Callable[[], Any]] | None = None,
 ) -> Any:
     store: Store = template._store
     graph, scopes = _tf.default_graph(), _tf.thread_scopes()
@@ -41,6 +42,8 @@ def run(
             # A replica's thread has a copy of the creators, and so knows its parent.
             call.parent, call.is_threads_first = outer_creators[-1][1].args[0], True  # type: ignore[attr-defined]
     parent = call.parent
+    if parent and parent.stand_ins and store in parent.stand_ins:
+        return parent.stand_ins[store](*args, **kwargs)
     is_eager = _tf.executing_eagerly()
     if store.graph or not is_eager:
         _check_graph(store)
@@ -58,6 +61,11 @@ def run(
                 outer_opened.note(store.scope._name)  # type: ignore[union-attr]
             if parent.values:
                 values = {**parent.values, **(values or {})}
+            call.stand_ins, call.is_frozen = parent.stand_ins, parent.is_frozen
+        elif host is not None:
+            call.is_frozen = not host.trainable
+        if store.stand_ins is not dict:
+            call.stand_ins = {**store.stand_ins(), **(call.stand_ins or {})}
         call.values, call.scopes, call.frame = values, scopes, sys._getframe()
         running.call = call
         scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()  # type: ignore[union-attr]
@@ -74,6 +82,9 @@ def run(
             _losses.collect(call, clear=host is not None)
         if call.is_first:
             _commit(call)
+        if parent and not is_eager and parent.store is not store:
+            marks = follow(call.frame, parent.frame)[2]
+            parent.note_functions((entry for _, entry in store.variables()), marks)
     finally:
         running.call = outer_call
         _tf.set_creators(graph, outer_creators)

@@ -62,7 +62,7 @@ class Scope(_tf.VariableScope):
             entry = call.store.by_name.get(full_name := self.prefix + name)
             if entry and entry.asked == asked and not call.is_scratching:
                 count_name(call, full_name, reuse or self._reuse, sys._getframe(1))
-                return entry.value if call.values is None else call.values.get(id(entry.value), entry.value)
+                return entry.value if call.values is None else call.substitute(entry.value)
         requests = NamedRequests(call or self._visit(), self, asked, None if call else tf.compat.v1.AUTO_REUSE)
         return super().get_variable(
             requests, name, shape, dtype, initializer, regularizer, reuse, trainable, collections, caching_device,

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import tensorflow as tf
 
+from . import _tf
 from ._checkpoints import Checkpointed
 from ._collections import Published
-from ._keras import Settings
+from ._keras import Settings, Weight
 from ._paths import Paths
 
 if TYPE_CHECKING:
@@ -33,21 +34,22 @@ class Entry:
     is_object: bool = False
     # An outside or `once` object holds the value, and will not ask for it again.
     is_kept: bool = False
-    # The graph of an inner `tf.function` holds the value, and will not ask for it again.
-    is_traced_in: bool = False
+    # The inner `tf.function`s whose graphs hold the value, and will not ask for it again.
+    traced_in: weakref.WeakSet[Any] | None = None
+    is_saved_by_keras: bool = False
     is_local: bool = False
     is_restored: bool = False
     # The call that made it, while that call runs.
     maker: object = None
     regularizer: Callable[[Any], Any] | None = None
-    # What a Keras layer that keeps the variable says of it now.
-    live_settings: Callable[[], Settings] | None = None
+    # What the Keras layer that keeps the variable says of it.
+    weight: Weight | None = None
     # Gives the outside object that keeps the value.
     keeper: Callable[[], Any] | None = None
     # Objects whose ids are in the key, and that cannot say when they are freed.
     pinned: tuple[Any, ...] = ()
-    # For a partition: the whole variable's path and shape, and this part's offset in it.
-    part_of: tuple[str, list[int], list[int]] | None = None
+    # For a partition: the whole variable's shape, and this part's offset in it.
+    part_of: tuple[list[int], list[int]] | None = None
 
     @property
     def is_variable(self) -> bool:
@@ -55,9 +57,22 @@ class Entry:
 
     @property
     def settings(self) -> Settings:
-        if self.live_settings:
-            return self.live_settings()
+        if self.weight and self.is_kept:
+            return self.weight.settings()
         return Settings(self.value.trainable, self.value.constraint, self.regularizer)
+
+    def overwrite(self, value: Any) -> None:
+        """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""
+        with tf.init_scope():
+            assignment = type(self.value).assign(self.value, value)
+            if not tf.executing_eagerly():
+                _tf.set_initializer(self.value, assignment)
+        self.is_restored = True
+
+    def note_traced_in(self, function: Any) -> None:
+        if self.traced_in is None:
+            self.traced_in = weakref.WeakSet()
+        self.traced_in.add(function)
 
 
 class Pending(Protocol):
@@ -73,6 +88,9 @@ class Pending(Protocol):
 
 
 class Store(Checkpointed):
+    # Counts all that any store lists, so that a watcher can tell at once that nothing is new.
+    additions = 0
+
     def __init__(self, name: str, allow_new: bool, custom_getter: Any, unique_name: str | None) -> None:
         self.name = name
         self.allow_new = allow_new
@@ -113,30 +131,35 @@ class Store(Checkpointed):
         self.skippable: dict[Hashable, int] = {}
         # Paths from a pickle, whose places the code may have lost since.
         self.unpickled: set[str] = set()
+        # For a copy: the copies to call in place of the original's children.
+        self.stand_ins: Callable[[], dict[Store, Any]] = dict
 
     def _reachable_parts(self) -> list[Any]:
         return [self.objects]
 
-    def waiting(self) -> Pending | None:
-        return self.pending or self.deferred_restore()
+    def waiting(self) -> list[Pending]:
+        """The values from `load` and from a checkpoint, the later first."""
+        return [waiting for waiting in (self.pending, self.deferred_restore()) if waiting is not None]
+
+    def waiting_for(self, path: str) -> Pending | None:
+        return next((waiting for waiting in self.waiting() if path in waiting), None)
 
     def add(self, entry: Entry) -> None:
         """Lists an entry under its path, and gives it what was saved for that path."""
-        if waiting := self.waiting():
-            if not entry.is_variable:
-                waiting.pass_to(entry)
-            elif not entry.is_restored:
-                value = waiting.value_for(entry, entry.value.shape, entry.value.dtype)
-                if value is not None:
-                    with tf.init_scope():
-                        type(entry.value).assign(entry.value, value)
-                    entry.is_restored = True
+        if not entry.is_variable:
+            for source in reversed(self.waiting()):
+                source.pass_to(entry)
+        elif not entry.is_restored and (waiting := self.waiting_for(entry.path)):
+            value = waiting.value_for(entry, entry.value.shape, entry.value.dtype.base_dtype)
+            if value is not None:
+                entry.overwrite(value)
         self._show(entry)
         if self.built:
             self.bind_restored(entry)
 
     def _show(self, entry: Entry) -> None:
         self.members[entry.path] = entry
+        Store.additions += 1
         if entry.child:
             self.children[entry.child] = entry
             self.module_view.append(entry.child.module_view if entry.value is entry.child else entry.value)
@@ -166,7 +189,7 @@ class Store(Checkpointed):
 
     def commit(self) -> None:
         """Ends a first call that went well, unless saved values do not fit what it made."""
-        if waiting := self.waiting():
+        for waiting in self.waiting():
             waiting.finish(self)
         self.built = True
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from . import _losses, _tf
+from . import _configs, _copying, _hosts, _keras, _loading, _losses, _summary, _tf, _values
 from ._call import running
 from ._errors import TemplateError, refusal
 from ._identity import Request
@@ -23,7 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Template(tf.Module, Generic[P, R]):
+class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     """A function that makes its variables on the first call, and gets them back on every other.
 
     Make one with `template` or `make_template`.
@@ -32,6 +33,8 @@ class Template(tf.Module, Generic[P, R]):
     # AutoGraph leaves this object alone; `run` has it convert the function inside.
     autograph_info__ = None
     _TF_MODULE_IGNORED_PROPERTIES = tf.Module._TF_MODULE_IGNORED_PROPERTIES | {"_func", "_store"}
+    # The attributes of a subclass that copies must have too.
+    _COPIED: tuple[str, ...] = ()
     _func: Callable[P, R]
     _store: Store
 
@@ -138,14 +141,74 @@ class Template(tf.Module, Generic[P, R]):
         store, twin = self._store, object.__new__(type(self))
         fresh = Store(store.name, store.allow_new, store.custom_getter, None)
         twin._attach(self._func, _store_from_last_call(fresh, None) if running.call else fresh)
+        vars(twin).update({name: getattr(self, name) for name in self._COPIED})
         return twin
+
+    def load(
+        self, source: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str | None = None, strict: bool = True
+    ) -> _loading.LoadReport:
+        """Gives the variables saved values: now, or as the first call makes them.
+
+        Args:
+            source: Arrays by path, or a TF1 name-based checkpoint's prefix, folder or `.index` file.
+            prefix: The scope in the source; by default the template's own, or none.
+            strict: Whether to refuse values that do not match in full. Otherwise the report lists them.
+
+        >>> @template
+        ... def shift(x):
+        ...     return x + get_variable("bias", [])
+        >>> report = shift.load({"bias": 2.0})
+        >>> float(shift(1.0)), report.loaded
+        (3.0, ['bias'])
+        """
+        return _loading.load(self._store, source, prefix, strict)
+
+    def with_values(self, mapping: Mapping[str, Any]) -> Callable[P, R]:
+        """A function that runs the template with these values in place of the variables at their paths.
+
+        >>> @template
+        ... def shift(x):
+        ...     return x + tf.Variable(1.0, name="bias")
+        >>> float(shift(1.0)), float(shift.with_values({"bias": 5.0})(1.0))
+        (2.0, 6.0)
+        """
+        return _values.with_values(self, mapping)
+
+    def summary(self) -> str:
+        """A table of the variables, with totals. Print it, or end a notebook cell with it."""
+        return _summary.summarize(self._store)
+
+    def __repr__(self) -> str:
+        state = f"built, {_summary.parameter_count(self._store):,} parameters" if self.built else "not built"
+        return f"<Template {self.name!r}: {state}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copying.reduce(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _copying.restore(self, state)
+
+    # Keras calls these four as it saves and loads a model that holds the template.
+
+    def get_config(self) -> dict[str, Any]:
+        return _configs.config_of(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Template[..., Any]:
+        return _configs.from_config(cls, config)
+
+    def save_own_variables(self, file: Any) -> None:
+        _hosts.save_variables(self._store, file)
+
+    def load_own_variables(self, file: Any) -> None:
+        _hosts.load_variables(self._store, file)
 
     def _create_scope_now(self) -> None:
         if self._store.scope is None:
             open_scope(self._store)
 
     def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:
-        pass
+        _hosts.join(host, self, losses)
 
     def _reachable_parts(self) -> list[Any]:
         return [self._func, self._store]

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops, variable_scope
 from tensorflow.python.trackable import base as trackable
@@ -43,11 +44,15 @@ default_graph = ops.get_default_graph
 eager_context = context.context
 executing_eagerly = context.executing_eagerly
 
+# Whether no tape or forward accumulator is watching.
+nothing_records = pywrap_tfe.TFE_Py_TapeSetIsEmpty
+
 FuncGraph = tf.__internal__.FuncGraph
 
 # `tf.variable_creator_scope` can neither outrank later creators nor leave one out.
 OUR_PRIORITY = 1000
 _FUNCTION_PRIORITY = 50
+_OPAQUE_DTYPES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
 
 def creators_of(graph: tf.Graph) -> list[tuple[int, Creator]]:
@@ -97,6 +102,34 @@ def per_run_variable(value: tf.Tensor, name: str, trainable: bool) -> tf.Variabl
     return resource_variable_ops.BaseResourceVariable(
         trainable=trainable, shape=value.shape, dtype=value.dtype, handle=ready, handle_name=name, unique_id=ready.name
     )
+
+
+def set_initializer(variable: tf.Variable, assignment: Any) -> None:
+    """As `tf.compat.v1.train.init_from_checkpoint` does, which takes only files."""
+    variable._initializer_op = assignment.op
+
+
+def dtype_and_shape(tensor: Any, opaque: type[Exception]) -> tuple[int, tuple[int, ...]]:
+    """`.dtype` and `.shape` build objects that are slow to hash."""
+    dtype = tensor._datatype_enum()
+    if dtype in _OPAQUE_DTYPES:
+        raise opaque
+    return dtype, tensor._shape_tuple()
+
+
+def direct_call(function: Any, output_count: int) -> Callable[[list[Any]], Any] | None:
+    """Runs a concrete function as one op, without the argument checks that are most of its cost."""
+    if function.graph.deferred_external_captures:
+        return None
+    name, captures = function.name, list(function.captured_inputs)
+
+    def call(inputs: list[Any]) -> Any:
+        eager = context.context()
+        options = eager.function_call_options
+        attributes = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
+        return execute.execute(name, output_count, inputs + captures, attributes, eager)
+
+    return call
 
 
 def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:

@@ -39,11 +39,11 @@ def creator(call: Call, next_creator: _tf.Creator, **options: Any) -> Any:
                 entry = None
             entry = entry or _record(request, next_creator, options, asked)
         check_fits(call, entry, *asked, request.frame)
-    if request.marks or request.settings:
-        note_use(call, entry, request.marks)
-        if request.settings and (entry.maker is call or not entry.is_kept):
-            call.at_end(functools.partial(_adopt_settings, entry, request.settings))
-    return entry.value if call.values is None else substitute(call, entry)
+    if request.marks or request.weight:
+        call.note_functions([entry], request.marks)
+        if request.weight and (entry.maker is call or not entry.is_kept):
+            call.at_end(functools.partial(_adopt_settings, entry, request.weight))
+    return entry.value if call.values is None else call.substitute(entry.value)
 
 
 def shape_and_dtype(initial: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
@@ -76,28 +76,14 @@ def check_fits(call: Call, entry: Entry, shape: Any, dtype: Any, frame: FrameTyp
         )
 
 
-def note_use(call: Call, entry: Entry, marks: list[Any]) -> None:
-    if any(mark.role is _tf.Role.FUNCTION and mark.frame.f_locals["self"] in call.store.functions for mark in marks):
-        function = next(mark.frame.f_locals["self"] for mark in marks if mark.role is _tf.Role.FUNCTION)
-        entry.is_traced_in |= entry.maker is call and call.is_outside(function)
-
-
-def substitute(call: Call, entry: Entry) -> Any:
-    assert call.values is not None
-    return call.values.get(id(entry.value), entry.value)
-
-
 def make(call: Call, entry: Entry, next_creator: _tf.Creator, **options: Any) -> tf.Variable:
     """Creates an entry's variable, from its saved value if one is waiting."""
-    waiting = call.store.waiting()
-    if waiting and entry.path and entry.path in waiting:
+    if entry.path and (waiting := call.store.waiting_for(entry.path)):
         shape, dtype = shape_and_dtype(options["initial_value"], options.get("shape"), options.get("dtype"))
-        shape = None if shape is None else tf.TensorShape(shape)
-        saved = waiting.value_for(entry, shape, None if dtype is None else tf.as_dtype(dtype))
+        if shape is None and options["initial_value"] is not None:
+            shape, dtype = _traced_shape_and_dtype(options["initial_value"], dtype)
+        saved = waiting.value_for(entry, tf.TensorShape(shape), None if dtype is None else tf.as_dtype(dtype))
         if saved is not None:
-            if shape is None:
-                # Only the callable knows what the code expects.
-                waiting.value_for(entry, *_traced_shape_and_dtype(options["initial_value"], dtype))
             options["initial_value"], entry.is_restored = saved, True
     entry.value = create(call, entry, next_creator, options)
     entry.is_local = tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (options.get("collections") or ())
@@ -105,6 +91,7 @@ def make(call: Call, entry: Entry, next_creator: _tf.Creator, **options: Any) ->
 
 
 def _traced_shape_and_dtype(initializer: Any, dtype: Any) -> tuple[tf.TensorShape | None, tf.DType | None]:
+    """What a callable would give, found without computing it where that is possible."""
     try:
         with outside_traces(), _tf.FuncGraph("initializer").as_default():
             value = tf.convert_to_tensor(initializer(), dtype)
@@ -139,10 +126,10 @@ def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any]
     return entry
 
 
-def _adopt_settings(entry: Entry, read: Any) -> None:
-    settings: _keras.Settings = read()
+def _adopt_settings(entry: Entry, weight: _keras.Weight) -> None:
+    settings = weight.settings()
     if entry.is_kept:
-        entry.live_settings = read if entry.path else None
+        entry.weight = weight if entry.path else None
         _tf.amend_variable(entry.value, entry.value.trainable, settings.constraint)
     else:
         entry.regularizer = settings.regularizer

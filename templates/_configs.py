@@ -1,0 +1,66 @@
+"""How a template is written in a Keras model's configuration: by registered names, never as code."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from . import _keras
+from ._errors import refusal
+
+
+def config_of(template: Any) -> dict[str, Any]:
+    function, bound = template.func, {}
+    if type(function) is functools.partial and not function.args:
+        function, bound = function.func, function.keywords
+    store = template._store
+    return {
+        "name": store.name,
+        "function": _describe(store.name, function),
+        "kwargs": bound,
+        "allow_new": store.allow_new,
+        "custom_getter": store.custom_getter and _describe(store.name, store.custom_getter),
+        "attributes": {name: getattr(template, name) for name in template._COPIED},
+    }
+
+
+def from_config(cls: Any, config: dict[str, Any]) -> Any:
+    name = config["name"]
+    function = _find(name, config["function"])
+    made = cls(
+        name,
+        functools.partial(function, **config["kwargs"]) if config["kwargs"] else function,
+        allow_new=config["allow_new"],
+        custom_getter=config["custom_getter"] and _find(name, config["custom_getter"]),
+    )
+    vars(made).update(config["attributes"])
+    return made
+
+
+def _describe(template_name: str, function: Any) -> Any:
+    if _keras.kind_of(type(function)):
+        return tf.keras.layers.serialize(function)
+    for name, registered in tf.keras.utils.get_custom_objects().items():
+        if function is registered or function is getattr(registered, "_func", None):
+            return name
+    raise refusal(
+        template_name,
+        f"Keras can save a model with it only if {getattr(function, '__name__', function)!r} is registered. "
+        "Put @keras.utils.register_keras_serializable() above the function.",
+    )
+
+
+def _find(template_name: str, described: Any) -> Any:
+    if not isinstance(described, str):
+        return described if callable(described) else tf.keras.layers.deserialize(described)
+    registered = tf.keras.utils.get_registered_object(described)
+    if registered is None:
+        raise refusal(
+            template_name,
+            f"the saved model needs the function {described!r}. Import the module that registers it with "
+            "@keras.utils.register_keras_serializable() before loading.",
+        )
+    # A loaded model gets variables of its own, not those of the registered template.
+    return getattr(registered, "_func", registered)

@@ -1,0 +1,62 @@
+"""`as_layer`: a template as a Keras layer."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import tensorflow as tf
+
+from . import _keras
+from ._cells import Cell
+from ._compiled import Compiled, JitCompiled
+from ._errors import TemplateError
+from ._inside import unconverted
+from ._template import Template
+
+keras = tf.keras
+_register = keras.utils.register_keras_serializable(__package__)
+for _class in (Template, Compiled, JitCompiled, Cell):
+    _register(_class)
+
+
+def as_layer(template: Template[..., Any]) -> Any:
+    """A Keras layer that calls a template, and has its variables as weights.
+
+    >>> @template
+    ... def scale(x):
+    ...     return x * get_variable("gain", x.shape[-1:])
+    >>> model = tf.keras.Sequential([tf.keras.Input([3]), as_layer(scale)])
+    >>> model.count_params()
+    3
+    """
+    if not isinstance(template, Template):
+        raise TemplateError(f"as_layer takes a template; got {template!r}. Decorate the function with @template.")
+    return TemplateLayer(template, name=_keras.unique_layer_name(keras, template.name))
+
+
+@_register
+class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
+    def __init__(self, template: Template[..., Any], **options: Any) -> None:
+        # The function sees its inputs as they are, as it does outside Keras.
+        super().__init__(**{"autocast": False, **options})
+        self.template = template
+        parameters = inspect.signature(template).parameters
+        self._accepts = frozenset({"training", "mask"} & set(parameters))
+        self.supports_masking = "mask" in parameters
+
+    def build(self, input_shape: Any) -> None:
+        self.built = True
+
+    @unconverted
+    def call(self, inputs: Any, *args: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        offered = {"training": training, "mask": mask}
+        kwargs.update({name: offered[name] for name in self._accepts if any(x is not None for x in tf.nest.flatten(offered[name]))})
+        return self.template(inputs, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "template": keras.utils.serialize_keras_object(self.template)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> TemplateLayer:
+        return cls(**{**config, "template": keras.utils.deserialize_keras_object(config["template"])})

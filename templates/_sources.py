@@ -1,0 +1,95 @@
+"""Reads what users hand to `load`: a mapping of arrays, or a TF1 name-based checkpoint."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ._errors import refusal
+
+_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+
+
+class Saved(NamedTuple):
+    keys: Collection[str]
+    read: Callable[[str], Any]
+    # A checkpoint holds optimizer slots and counters too; a mapping should hold nothing unknown.
+    is_checkpoint: bool
+
+
+def open_source(template_name: str, source: object, prefixes: Iterable[str]) -> Saved:
+    """Reads all that may be needed now, so that a damaged file is refused before anything changes."""
+    wanted = tuple(prefixes)
+    if isinstance(source, Mapping):
+        return _from_mapping(template_name, source, wanted)
+    if isinstance(source, (str, os.PathLike)):
+        return _from_checkpoint(template_name, pathlib.Path(source).expanduser(), wanted)
+    raise refusal(
+        template_name, f"load takes a mapping from paths to arrays, or a checkpoint's path; got {type(source).__name__}."
+    )
+
+
+def _from_mapping(template_name: str, mapping: Mapping[Any, Any], prefixes: tuple[str, ...]) -> Saved:
+    values = {}
+    for key in mapping:
+        # TF1 code saves arrays under `variable.name`.
+        path = str(key).removesuffix(":0")
+        try:
+            values[path] = _snapshot(mapping[key]) if path.startswith(prefixes) else None
+        except Exception as error:
+            raise refusal(template_name, f"cannot read {key!r} as an array: {error}. Save the file again.") from error
+    return Saved(values.keys(), values.__getitem__, is_checkpoint=False)
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy that the caller cannot change. A variable made from a tensor shares its memory."""
+    with tf.init_scope():
+        if not tf.executing_eagerly():
+            return np.array(value)
+        return tf.convert_to_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+
+
+def _from_checkpoint(template_name: str, path: pathlib.Path, prefixes: tuple[str, ...]) -> Saved:
+    prefix = _checkpoint_prefix(template_name, path)
+    try:
+        reader = tf.train.load_checkpoint(prefix)
+        keys = reader.get_variable_to_shape_map().keys()
+        if "_CHECKPOINTABLE_OBJECT_GRAPH" in keys:
+            raise refusal(
+                template_name, f"{prefix} is an object-based checkpoint. Restore it with tf.train.Checkpoint."
+            )
+        for key in keys:
+            if key.startswith(prefixes):
+                reader.get_tensor(key)
+    except (tf.errors.OpError, RuntimeError, IndexError) as error:
+        raise refusal(
+            template_name, f"the checkpoint {prefix} is damaged or incomplete ({error}). Copy all of its files again."
+        ) from error
+    return Saved(keys, reader.get_tensor, is_checkpoint=True)
+
+
+def _checkpoint_prefix(template_name: str, path: pathlib.Path) -> str:
+    if not path.is_dir():
+        prefix = _SUFFIX.sub("", str(path))
+        if os.path.exists(prefix + ".index"):
+            return prefix
+        raise refusal(
+            template_name,
+            f"there is no checkpoint at {path}. Give its prefix, its folder or its .index file; "
+            "for other formats give a mapping, such as numpy.load(path).",
+        )
+    found = sorted(index.with_suffix("") for index in path.glob("[!.]*.index"))
+    # The state file may have the folder's old location, so only its file name counts.
+    state = tf.train.get_checkpoint_state(str(path)) if len(found) > 1 else None
+    latest = pathlib.PureWindowsPath(state.model_checkpoint_path).name if state else None
+    chosen = [prefix for prefix in found if len(found) == 1 or prefix.name == latest]
+    if not chosen:
+        names = ", ".join(prefix.name for prefix in found) or "none"
+        raise refusal(template_name, f"cannot choose a checkpoint in {path} (found: {names}). Give the prefix of one.")
+    return str(chosen[0])
