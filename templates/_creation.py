@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import keyword
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,6 +78,13 @@ def create_scratch(options: dict[str, Any]) -> tf.Variable:
         with creators([]):
             return _constructor(options)(**options)
     value = tf.convert_to_tensor(initial() if callable(initial) else initial, options.get("dtype"))
+    graph = _tf.default_graph()
+    if _tf.in_xla(graph):
+        # XLA cannot make a variable, so this one lasts as long as the graph and is reset by each run.
+        variable = _construct(options, lambda: tf.zeros(value.shape, value.dtype))
+        variable.assign(value)
+        vars(graph).setdefault("scratch_variables", []).append(variable)
+        return variable
     return _tf.per_run_variable(value, options.get("name") or "Variable", options.get("trainable") is not False)
 
 
@@ -144,16 +150,17 @@ def _run(op: tf.Operation, inputs: list[Any]) -> list[Any]:
     if op.type in _INPUTS + _V1_CONTROL_FLOW_ENTRIES:
         return inputs * len(op.outputs)
     function = getattr(tf.raw_ops, op.type)
+    parameters = inspect.signature(function).parameters
     attributes = {name: op.get_attr(name) for name in op.node_def.attr}
-    for argument in op.op_def.input_arg:
+    arguments = {name: value for name, value in attributes.items() if name in parameters}
+    for name, value in arguments.items():
+        if op.node_def.attr[name].HasField("func") and _tf.executing_eagerly():
+            arguments[name] = value.name
+    # Inputs come first, some under other names than in the op's definition.
+    for name, argument in zip(parameters, op.op_def.input_arg, strict=False):
         if argument.number_attr or argument.type_list_attr:
             count = attributes[argument.number_attr] if argument.number_attr else len(attributes[argument.type_list_attr])
-            attributes[argument.name], inputs = inputs[:count], inputs[count:]
+            arguments[name], inputs = inputs[:count], inputs[count:]
         else:
-            attributes[argument.name], *inputs = inputs
-    named = {name + "_" * keyword.iskeyword(name): value for name, value in attributes.items()}
-    for name, value in named.items():
-        if op.node_def.attr.get(name) and op.node_def.attr[name].HasField("func"):
-            named[name] = value.name if _tf.executing_eagerly() else value
-    accepted = inspect.signature(function).parameters
-    return tf.nest.flatten(function(**{name: value for name, value in named.items() if name in accepted}))
+            arguments[name], *inputs = inputs
+    return tf.nest.flatten(function(**arguments))

@@ -101,7 +101,7 @@ def _trace(call: Call, caller: FrameType) -> Any:
     function, args, kwargs = call.roots
     assert call.store.scope is not None
     with contextlib.ExitStack() as stack:
-        if name := call.store.scope.name.rpartition("/")[2]:
+        if name := _tf.op_name(call.store.scope.name.rpartition("/")[2]):
             stack.enter_context(tf.name_scope(name))
         stack.enter_context(_keras.outside_shape_inference())
         if call.store.graph and call.store.graph is not _tf.default_graph():

@@ -144,10 +144,12 @@ def _free_name(store: Store, outer: Any, names: Names, may_share: bool) -> str:
         claims[name] = store
         return name
     base = _tf.op_name(store.name)
+    if not base and not prefix:
+        return ""
     opened = _tf.thread_scopes().variable_scopes_count
     hints = {} if may_share else names.next_numbers
     for number in itertools.count(hints.get(prefix + base, 0)):
-        name = f"{prefix}{base}_{number}" if number else (prefix + base).rstrip("/")
+        name = f"{prefix}{base}_{number}" if number else prefix + base
         if not dict.get(opened, name) and (may_share or name not in names.claims):
             break
     hints[prefix + base] = number

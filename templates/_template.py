@@ -88,7 +88,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     @property
     def variable_scope_name(self) -> str | None:
         scope = self._store.scope
-        return None if scope is None else scope.prefix
+        return None if scope is None else scope.prefix.replace("//", "/")
 
     @property
     def named_variables(self) -> dict[str, tf.Variable]:

@@ -20,7 +20,7 @@ from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import resource_variable_ops, variable_scope
+from tensorflow.python.ops import control_flow_util, resource_variable_ops, variable_scope
 from tensorflow.python.trackable import base as trackable
 
 Creator = Callable[..., Any]
@@ -74,9 +74,16 @@ def lasting_creators(graph: tf.Graph) -> list[tuple[int, Creator]]:
 
 
 def can_initialize_from_inputs(graph: tf.Graph) -> bool:
-    """Whether this is the top level of a `tf.function` that may still make variables."""
-    names = [creator.__name__ for priority, creator in creators_of(graph) if priority == _FUNCTION_PRIORITY]
-    return names[-1:] == ["variable_capturing_scope"] and not getattr(graph, "is_control_flow_graph", False)
+    """Whether this is the first trace of a `tf.function` that is being called, outside loops and XLA."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (frame.f_code.co_name == "_call" or _role_of_frame(frame) is Role.FUNCTION):
+        callee, frame = frame, frame.f_back
+    is_first_trace = frame is not None and (frame.f_code.co_name, callee.f_code.co_name) == ("_call", "_initialize")
+    return is_first_trace and not (in_xla(graph) or getattr(graph, "is_control_flow_graph", False))
+
+
+def in_xla(graph: tf.Graph) -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
 def root_name_scope() -> Any:
@@ -175,6 +182,10 @@ def role_of(module: str, function: str) -> Role | None:
     if function.startswith(("_tf_", "_known_len_tf_")) and function.endswith(("for_stmt", "while_stmt")):
         return Role.CONVERTED_LOOP
     return _ROLES.get((module.rpartition(".")[2], function))
+
+
+def _role_of_frame(frame: FrameType) -> Role | None:
+    return role_of(str(frame.f_globals.get("__name__")), frame.f_code.co_name)
 
 
 class Conversion(NamedTuple):

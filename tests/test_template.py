@@ -196,7 +196,7 @@ def test_paths_have_no_process_wide_counters():
     for _ in range(2):
         model = template(body)
         model(X)
-        assert list(model.named_variables) == ["dense/kernel", "dense/bias", "dense_1/kernel", "head/kernel", "linear/w"]
+        assert list(model.named_variables) == ["dense/kernel", "dense_1/kernel", "dense_1/bias", "head/kernel", "linear/w"]
 
 
 # Rule 10

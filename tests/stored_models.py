@@ -1,0 +1,117 @@
+"""Models that tests store, and open again in this process or another. The golden files name them."""
+
+import sonnet as snt
+import tensorflow as tf
+from support import keras, v1
+
+from templates import get_variable, make_template, once, template
+
+X = tf.constant([[1.0, 2.0, 3.0], [-1.0, 0.5, 0.0]])
+
+
+@template
+def shared(x):
+    return x * get_variable("gain", [3])
+
+
+def inner(x):
+    return x + tf.Variable(lambda: tf.random.normal([3]))
+
+
+def every_kind(x):
+    with v1.variable_scope("a"), v1.variable_scope("b"):
+        x = x @ v1.get_variable("w", [3, 3])
+    x = x + tf.Variable(lambda: tf.random.normal([3]), name="bias")
+    x = x + tf.Variable(lambda: tf.random.normal([3]), trainable=False)
+    x = keras.layers.Dense(3, bias_initializer="random_normal")(x)
+    x = once(lambda: keras.layers.Dense(3), "head")(x)
+    x = snt.Linear(3)(x)
+    return make_template("inner", inner)(x)
+
+
+PATHS = "a/b/w bias Variable dense/kernel dense/bias head/kernel head/bias linear/w linear/b inner/Variable".split()
+
+
+@template("parent")
+def parent(x, turns=1):
+    x = shared(inner(x))
+    return parent(x, turns - 1) if turns else x
+
+
+class Holder(tf.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = snt.Linear(3)
+        self.step = make_template("step", self._step, scale=2.0)
+
+    def _step(self, x, scale):
+        return scale * inner(x)
+
+    @template
+    def forward(self, x):
+        return inner(self.step(self.linear(x)))
+
+
+def tf1_style(x, make):
+    def child(x):
+        return x * v1.get_variable("w", [3])
+
+    with v1.variable_scope("a"), v1.variable_scope("b"):
+        x = x @ v1.get_variable("w", [3, 3])
+    return make("inner", child)(x + v1.get_variable("w", [3]))
+
+
+@keras.utils.register_keras_serializable("tests")
+def regularized(x):
+    w = get_variable("w", [x.shape[-1], 3], regularizer=keras.regularizers.L2(0.1))
+    return keras.layers.Dense(3)(tf.tanh(x @ w)) + tf.Variable(lambda: tf.random.normal([3]), name="bias")
+
+
+@keras.utils.register_keras_serializable("tests")
+class DecoratedCall(keras.layers.Layer):
+    def compute_output_shape(self, input_shape):
+        return (*input_shape[:-1], 3)
+
+    @template
+    def call(self, x):
+        return regularized(x)
+
+
+@keras.utils.register_keras_serializable("tests")
+class HeldTemplate(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net = make_template("net", regularized)
+
+    def call(self, x):
+        return self.net(x)
+
+
+@keras.utils.register_keras_serializable("tests")
+class DecoratedModel(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.own = keras.layers.Dense(3)
+
+    def get_config(self):
+        return {}
+
+    @template
+    def call(self, x):
+        return regularized(self.own(x))
+
+
+@keras.utils.register_keras_serializable("tests")
+class HoldingModel(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net = make_template("net", regularized)
+
+    def get_config(self):
+        return {}
+
+    def build(self, input_shape):
+        self.built = True
+
+    def call(self, x):
+        return self.net(x)
