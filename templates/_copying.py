@@ -146,9 +146,9 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
     ]
     numbers = {entry: number for number, entry in enumerate(entries)}
     # Keras copies a layer by saving it, so the copy's variables must be looked up in it again.
-    holders = Reach([*store.objects, *(entry.keeper() for entry in entries if entry.keeper)], through_code=False)
+    holders = Reach(store.objects, through_code=False)
     in_keras: dict[int, Any] = {}
-    for holder in holders.everything():
+    for holder in [*owned.everything(), *holders.everything()]:
         if _keras.kind_of(type(holder)) in ("layer", "optimizer"):
             for index, variable in enumerate(_keras.variables_of(holder)):
                 in_keras.setdefault(id(variable), (holder, index))
@@ -191,11 +191,12 @@ def _entry_state(entry: Entry, store: Store, in_keras: dict[int, Any], inner: di
     child = entry.child or (entry.value if isinstance(entry.value, Store) else None)
     regularizer = None if entry.is_kept and entry.weight else entry.regularizer
     is_local_function = "<" in getattr(regularizer, "__qualname__", "")
+    holder = in_keras.get(id(entry.value)) if entry.is_kept else None
     return {
-        "value": None if child in inner or id(entry.value) in in_keras else entry.value,
+        "value": None if child in inner or holder else entry.value,
         "inner": inner.get(child) if child else None,
-        "in_keras": in_keras.get(id(entry.value)),
-        "keeper": entry.keeper() if entry.keeper else None,
+        "in_keras": holder,
+        "keeper": entry.keeper and (holder[0] if holder else entry.keeper()),
         "is_member": store.members.get(entry.path) is entry,
         "is_guarded": entry.is_variable and "assign" in vars(entry.value),
         "regularizer": _Unpickled(regularizer) if is_local_function else regularizer,

@@ -83,7 +83,7 @@ def create_scratch(options: dict[str, Any]) -> tf.Variable:
         # XLA cannot make a variable, so this one lasts as long as the graph and is reset by each run.
         variable = _construct(options, lambda: tf.zeros(value.shape, value.dtype))
         variable.assign(value)
-        vars(graph).setdefault("scratch_variables", []).append(variable)
+        graph.add_to_collection("scratch_variables", variable)
         return variable
     return _tf.per_run_variable(value, options.get("name") or "Variable", options.get("trainable") is not False)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
 import pathlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,20 +61,31 @@ def _snapshot(value: Any) -> Any:
 def _from_checkpoint(template_name: str, path: pathlib.Path, prefixes: tuple[str, ...]) -> Saved:
     prefix = _checkpoint_prefix(template_name, path)
     try:
-        reader = tf.train.load_checkpoint(prefix)
-        keys = reader.get_variable_to_shape_map().keys()
-        if "_CHECKPOINTABLE_OBJECT_GRAPH" in keys:
-            raise refusal(
-                template_name, f"{prefix} is an object-based checkpoint. Restore it with tf.train.Checkpoint."
-            )
-        for key in keys:
-            if key.startswith(prefixes):
-                reader.get_tensor(key)
+        with _without_wildcards(prefix) as plain:
+            reader = tf.train.load_checkpoint(plain)
+            keys = reader.get_variable_to_shape_map().keys()
+            if "_CHECKPOINTABLE_OBJECT_GRAPH" in keys:
+                raise refusal(template_name, f"{prefix} is object-based. Restore it with tf.train.Checkpoint.")
+            for key in keys:
+                if key.startswith(prefixes):
+                    reader.get_tensor(key)
     except (tf.errors.OpError, RuntimeError, IndexError) as error:
         raise refusal(
             template_name, f"the checkpoint {prefix} is damaged or incomplete ({error}). Copy all of its files again."
         ) from error
     return Saved(keys, reader.get_tensor, is_checkpoint=True)
+
+
+@contextlib.contextmanager
+def _without_wildcards(prefix: str) -> Iterator[str]:
+    """TensorFlow reads a path such as "run [1]/model" as a pattern. Its reader keeps files open."""
+    if glob.escape(prefix) == prefix:
+        yield prefix
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in glob.glob(glob.escape(prefix) + ".*"):
+            os.symlink(os.path.abspath(file), os.path.join(folder, "model" + file.removeprefix(prefix)))
+        yield os.path.join(folder, "model")
 
 
 def _checkpoint_prefix(template_name: str, path: pathlib.Path) -> str:

@@ -219,7 +219,8 @@ def test_saved_model_without_this_package(tmp_path, built):
     printed = python(
         "-c",
         "import sys; sys.modules['templates'] = None; import tensorflow as tf\n"
-        f"print(tf.saved_model.load(sys.argv[1]).serve(tf.constant({X.numpy().tolist()})).numpy().tolist())",
+        "loaded = tf.saved_model.load(sys.argv[1])\n"
+        f"print(loaded.serve(tf.constant({X.numpy().tolist()})).numpy().tolist())",
         tmp_path,
     )
     assert_close(np.array(json.loads(printed)), module.model(X))

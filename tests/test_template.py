@@ -45,7 +45,7 @@ def in_later_trace(model):
         in_later_trace,
         lambda model: model.build(tf.TensorSpec([2])),
         lambda model: tf.data.Dataset.from_tensors(X).map(model),
-        lambda model: tf.function(lambda x: tf.map_fn(model, x))(X),
+        lambda model: tf.function(lambda x: tf.while_loop(lambda _: False, lambda y: [model(y)], [x]))(X),
         lambda model: tf.function(model, jit_compile=True)(X),
     ],
 )
