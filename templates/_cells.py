@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -61,12 +60,16 @@ class Cell(Template[..., Any]):
         return inspect.signature(self.call)
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("_") or attribute in ("state_size", "output_size") or not hasattr(self._func, attribute):
-            raise AttributeError(
-                f"The cell {self.name!r} has no {attribute}."
-                + (f" Pass {attribute}=... to wrap_cell." if attribute.endswith("_size") else "")
-            )
+        if attribute in ("state_size", "output_size"):
+            raise AttributeError(f"The cell {self.name!r} has no {attribute}. Pass {attribute}=... to wrap_cell.")
+        # Keras would take the cell's own hooks for saving to be the template's.
+        if attribute.startswith("_") or attribute.endswith(("_config", "_assets")):
+            raise AttributeError(attribute)
         return getattr(self._func, attribute)
+
+    @property
+    def compute_dtype(self) -> Any:
+        return getattr(self._func, "compute_dtype", tf.keras.backend.floatx())
 
     @property
     def state_size(self) -> Any:
@@ -89,9 +92,11 @@ class Cell(Template[..., Any]):
         if batch_size is None and inputs is not None:
             batch_size = tf.shape(tf.nest.flatten(inputs)[0])[0]
         dtype = dtype or (tf.float32 if inputs is None else tf.nest.flatten(inputs)[0].dtype)
-        for method in ("get_initial_state", "zero_state", "initial_state"):
-            if own := getattr(self._func, method, None):
-                return _call_with_accepted(own, batch_size=batch_size, dtype=dtype)
+        if own := getattr(self._func, "get_initial_state", None) or getattr(self._func, "zero_state", None):
+            takes_dtype = "dtype" in inspect.signature(own).parameters
+            return own(batch_size=batch_size, **({"dtype": dtype} if takes_dtype else {}))
+        if hasattr(self._func, "initial_state"):
+            return self._func.initial_state(batch_size)
 
         def zeros(size: Any) -> tf.Tensor:
             return tf.zeros([batch_size, *tf.TensorShape(size)], dtype)
@@ -120,8 +125,3 @@ class Cell(Template[..., Any]):
                 "keras.layers.RNN renews dropout masks only in cells of its own classes. Give it the Keras cell itself.",
             )
         super()._join_layer(host, losses)
-
-
-def _call_with_accepted(method: Callable[..., Any], **offered: Any) -> Any:
-    accepted = inspect.signature(method).parameters
-    return method(**{name: value for name, value in offered.items() if name in accepted})

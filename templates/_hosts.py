@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from . import _keras
+from ._errors import refusal
 from ._loading import load
 from ._store import Entry, Store
 
@@ -30,6 +31,8 @@ def join(host: Any, template: Any, losses: tuple[Any, ...]) -> None:
 
 
 def save_variables(store: Store, file: Any) -> None:
+    if not store.built and store.waiting():
+        raise refusal(store.name, "loaded values are waiting for its first call. Call the model once before saving it.")
     for path, entry in store.named().items():
         if not entry.is_saved_by_keras:
             # HDF5 reads a slash as a group.
@@ -38,6 +41,8 @@ def save_variables(store: Store, file: Any) -> None:
 
 def load_variables(store: Store, file: Any) -> None:
     saved = {urllib.parse.unquote(key): np.asarray(file[key]) for key in list(file.keys())}
+    if saved and not store.built:
+        _keras.finish_building_loaded_model()
     if saved or store.built:
         # What the model's own layers keep is in their part of the file.
         load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None)

@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -292,6 +293,25 @@ def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings,
         known = Weight(wrapper)
     (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
     return known
+
+
+def finish_building_loaded_model() -> None:
+    """Traces the Keras 3 model that is being loaded, and builds its optimizer again.
+
+    Keras skips `call` in a layer that has `build` or `compute_output_shape`, so its templates have no variables yet.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_load_state")
+    model = [frame.f_locals["saveable"] for frame in frames][-1]
+    inputs = getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+    if inputs is not None:
+        sys.modules["keras.src.backend"].compute_output_spec(model.call, inputs)
+    elif shapes := getattr(model, "_build_shapes_dict", None):
+        if len(shapes) == 1:
+            model._build_by_run_for_single_pos_arg(*shapes.values())
+        else:
+            model._build_by_run_for_kwargs(shapes)
+    if getattr(getattr(model, "optimizer", None), "built", False):
+        model.compile_from_config(model.get_compile_config())
 
 
 def _saveable_base() -> type:

@@ -42,20 +42,25 @@ class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
         super().__init__(**{"autocast": False, **options})
         self.template = template
         parameters = inspect.signature(template).parameters
-        self._accepts = frozenset({"training", "mask"} & set(parameters))
         self.supports_masking = "mask" in parameters
+        self._accepted = frozenset({"training", "mask"} & set(parameters))
+        self._required = frozenset(name for name in self._accepted if parameters[name].default is inspect.Parameter.empty)
 
     def build(self, input_shape: Any) -> None:
         self.built = True
 
     @unconverted
     def call(self, inputs: Any, *args: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
-        offered = {"training": training, "mask": mask}
-        kwargs.update({name: offered[name] for name in self._accepts if any(x is not None for x in tf.nest.flatten(offered[name]))})
+        for name, value in (("training", training), ("mask", mask)):
+            is_given = any(leaf is not None for leaf in tf.nest.flatten(value))
+            if name in (self._accepted if is_given else self._required):
+                kwargs[name] = value
         return self.template(inputs, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "template": keras.utils.serialize_keras_object(self.template)}
+        # With the id, layers that share a template still do when they are loaded.
+        template = {**keras.utils.serialize_keras_object(self.template), "shared_object_id": id(self.template)}
+        return {**super().get_config(), "template": template}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> TemplateLayer:

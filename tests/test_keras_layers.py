@@ -107,8 +107,8 @@ def seeded(make):
     """Gives each weight a value that depends on its shape and its turn alone."""
 
     def creator(next_creator, initial_value, **options):
-        value = tf.convert_to_tensor(initial_value() if callable(initial_value) else initial_value)
-        if value.dtype.is_floating and len(np.unique(value)) > 2:
+        value = tf.convert_to_tensor(initial_value() if callable(initial_value) else initial_value, options["dtype"])
+        if value.dtype.is_floating and len(np.unique(value)) > 1:
             value = tf.constant(draws.normal(size=value.shape) / 2, value.dtype)
         return next_creator(initial_value=value, **options)
 

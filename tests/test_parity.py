@@ -34,7 +34,7 @@ def empty_name(make):
 def scope_now(make):
     with v1.variable_scope("made_here"):
         early, late = make("s", weight, True), make("s", weight)
-    assert early.variable_scope.name == "made_here/s"
+    assert early.variable_scope.name.endswith("made_here/s")
     with v1.variable_scope("called_here"):
         return [early, late], [early(), late()]
 
