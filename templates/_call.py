@@ -50,7 +50,7 @@ class Call:
     stand_ins: dict[Store, Any] | None = None
     # Whether the Keras layer that called the template is frozen.
     is_frozen = False
-    name_counters: dict[str, int] | None = None
+    name_counters: _keras.Counters | None = None
     _outside: Reach | None = None
     _kept: Reach | None = None
     _repetition: Repetition | None = None

@@ -63,10 +63,8 @@ class Published:
 
 def _collections(key: str) -> list[list[Any]]:
     """The collection in the current graph and those around it. Some are shared, some copied."""
-    graphs = [_tf.default_graph()]
-    while isinstance(graphs[-1], _tf.FuncGraph):
-        graphs.append(graphs[-1].outer_graph)
-    return list({id(items): items for graph in graphs for items in [graph.get_collection_ref(key)]}.values())
+    found = [graph.get_collection_ref(key) for graph in _tf.enclosing_graphs()]
+    return list({id(items): items for items in found}.values())
 
 
 def _remove(additions: _Additions) -> None:

@@ -76,8 +76,8 @@ class Request:
         call, marks = self.call, self.marks
         self.owners = owners_in(methods, instance_of(call)) + ([] if owner is None else [owner])
         self._read_keras(marks)
-        if any(mark.role is Role.PROCESS_STATE for mark in marks) or call.factory_made is not None:
-            self.is_recorded &= all(mark.role is not Role.PROCESS_STATE for mark in marks)
+        if any(mark.role is Role.BOOKKEEPING for mark in marks) or call.factory_made is not None:
+            self.is_recorded &= all(mark.role is not Role.BOOKKEEPING for mark in marks)
             self.key = self.shared_key = None
             self._label()
             return

@@ -17,7 +17,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import wrapt
 
+from . import _tf
 from ._tf import Role
+
+Counters = dict[tuple[Any, str], int]
 
 _PACKAGES = ("keras", "tf_keras")
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
@@ -36,7 +39,9 @@ _ROLES = {
     ("layer", "__call__"): Role.LAYER_CALL,
     ("base_layer", "add_weight"): Role.ADD_WEIGHT,
     ("base_layer_v1", "add_weight"): Role.ADD_WEIGHT,
-    ("seed_generator", "global_seed_generator"): Role.PROCESS_STATE,
+    ("seed_generator", "global_seed_generator"): Role.BOOKKEEPING,
+    ("training", "_init_batch_counters"): Role.BOOKKEEPING,
+    ("training", "_configure_steps_per_execution"): Role.BOOKKEEPING,
 }
 _AUTOMATIC_NAME = re.compile(r"((?:forward_|backward_)?(.+))_(\d+)")
 
@@ -57,13 +62,19 @@ def is_keras_3(layer: Any) -> bool:
     return hasattr(layer, "_tracker")
 
 
-def name_counters() -> dict[str, int]:
-    """How many automatic names Keras 3 has given out, by class."""
+def name_counters() -> Counters:
+    """How many automatic names Keras has given out, by class. Keras 2 counts in each graph."""
     state = sys.modules.get(_KERAS_3_STATE)
-    return dict(state.get_global_attribute("object_name_uids") or {}) if state else {}
+    uids = (state and state.get_global_attribute("object_name_uids")) or {}
+    counters: Counters = {(None, name): count for name, count in uids.items()}
+    for module in filter(None, map(sys.modules.get, _KERAS_2_STATES)):
+        for graph in _tf.enclosing_graphs():
+            uids = module.backend.PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {})
+            counters.update({((module, id(graph)), name): count for (_, name), count in list(uids.items())})
+    return counters
 
 
-def label(owner: Any, counters_before: dict[str, int] | None) -> tuple[str, bool]:
+def label(owner: Any, counters_before: Counters | None) -> tuple[str, bool]:
     """An object's name without Keras's process-wide counter, and whether the user chose it.
 
     For an object made during the call, `counters_before` tells "dense_3" chosen from "dense_3" counted.
@@ -73,15 +84,17 @@ def label(owner: Any, counters_before: dict[str, int] | None) -> tuple[str, bool
     match = _AUTOMATIC_NAME.fullmatch(name)
     if not match or match[2].replace("_", "").lower() not in defaults:
         return name, name.replace("_", "").lower() not in defaults
-    if counters_before is not None and match[1] == match[2]:
-        if hasattr(owner, "_self_tracked_trackables"):
-            module = next(base.__module__ for base in type(owner).__mro__ if ".engine.base_layer" in base.__module__)
-            chosen = name in sys.modules[module].backend.OBSERVED_NAMES
-        else:
-            chosen = not counters_before.get(match[2], 0) <= int(match[3]) < name_counters().get(match[2], 0)
-        if chosen:
+    if counters_before is not None and match[1] == match[2] and _may_be_chosen(owner, name):
+        counted = ((key, count) for key, count in name_counters().items() if key[1] == match[2])
+        if not any(counters_before.get(key, 0) <= int(match[3]) < count for key, count in counted):
             return name, True
     return match[1], False
+
+
+def _may_be_chosen(owner: Any, name: str) -> bool:
+    """Keras 2 notes each name that a layer is given."""
+    modules = (base.__module__ for base in type(owner).__mro__ if base.__module__.endswith(".engine.base_layer"))
+    return all(name in sys.modules[module].backend.OBSERVED_NAMES for module in modules)
 
 
 class Settings(NamedTuple):
@@ -227,6 +240,12 @@ def watch_layers(notify: Callable[[Any], None]) -> Any:
             if context.in_call:
                 running = context.innermost_layer()
     return running
+
+
+def is_from_shape_inference(loss: Any) -> bool:
+    """Keras 2 calls a layer in a graph of its own to build a model around it."""
+    graph = None if isinstance(loss, _tf.EagerTensor) else getattr(loss, "graph", None)
+    return str(getattr(graph, "name", "")).endswith("_scratch_graph") and graph not in _tf.enclosing_graphs()
 
 
 def added_losses(layer: Any) -> list[list[Any]]:

@@ -29,7 +29,7 @@ def collect(call: Call, clear: bool) -> None:
     for layer, earlier in (call.layers or {}).values():
         known = set(map(id, earlier))
         for losses in _keras.added_losses(layer):
-            found.update({id(loss): loss for loss in losses if id(loss) not in known})
+            found.update({id(loss): loss for loss in losses if id(loss) not in known and not _keras.is_from_shape_inference(loss)})
             if clear:
                 losses[:] = [loss for loss in losses if id(loss) in known]
     call.layers, call.losses = None, tuple(found.values())
@@ -55,11 +55,9 @@ def regularization_terms(store: Store) -> list[tf.Tensor]:
 
 def latest_terms(store: Store) -> list[tf.Tensor]:
     terms = list(getattr(store.latest_losses, "terms", ()))
-    graphs = [] if _tf.executing_eagerly() else [_tf.default_graph()]
-    while graphs and isinstance(graphs[-1], _tf.FuncGraph):
-        graphs.append(graphs[-1].outer_graph)
+    graphs = [] if _tf.executing_eagerly() else _tf.enclosing_graphs()
     for term in terms:
-        if tf.is_tensor(term) and not isinstance(term, _tf.EagerTensor) and term.graph not in graphs:
+        if tf.is_tensor(term) and not isinstance(term, _tf.EagerTensor) and getattr(term, "graph", None) not in graphs:
             raise refusal(
                 store.name,
                 "its layers added losses in the graph of its latest call, which cannot be read from here. "

@@ -108,7 +108,7 @@ class NamedRequests(_tf.VariableStore):
         layer = self._outside_layer(frame) if entry is None or entry.keeper else None
         if entry and entry.keeper and layer is not None and layer is not entry.keeper() and reuse is not True:
             # A second layer from outside, with the first one's name.
-            return _construct(functools.partial(make, call, Entry(None, call.where(frame))), options)
+            return _construct(functools.partial(make, call, Entry(None, call.where(frame)), shape), options)
         count_name(call, name, reuse, frame)
         if entry is None:
             with store.lock:
@@ -169,7 +169,7 @@ class NamedRequests(_tf.VariableStore):
         store, name = self._call.store, options["name"]
         if store.graph is None:
             settings.update(caching_device=None, use_resource=True)
-        variable = make(self._call, entry, next_creator, **settings)
+        variable = make(self._call, entry, options["shape"], next_creator, **settings)
         store.published.add_name(variable, self._scope.names.variables, name, variable)
         store.published.add_variable(variable, options.get("collections"), eagerly_too=True)
         if entry.regularizer:

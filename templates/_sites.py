@@ -21,6 +21,8 @@ from ._source import Source, is_call, parse
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras")
 _OURS = f"{__package__}._"
+# Sonnet has a decorator that makes one call eagerly and another in a graph.
+_PASSING_ON = (_OURS, "sonnet.src.utils")
 _ARM = re.compile(r"\b(?:if_(true|false)|(true|false)_fn)\b")
 
 
@@ -38,7 +40,7 @@ class Code:
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self.module = str(namespace.get("__name__"))
         self.generated = _tf.conversion_of(code)
-        self.is_library = self.module.partition(".")[0] in _LIBRARIES or self.module.startswith(_OURS)
+        self.is_library = self.module.partition(".")[0] in _LIBRARIES or self.module.startswith(_PASSING_ON)
         self.role = _tf.role_of(self.module, code.co_name) or _keras.role_of(self.module, code.co_name)
         self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not self.module.startswith(_OURS)
         self.is_notable = bool(not self.is_library or self.role or self.is_method)

@@ -55,6 +55,14 @@ _FUNCTION_PRIORITY = 50
 _OPAQUE_DTYPES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
 
+def enclosing_graphs() -> list[tf.Graph]:
+    """The current graph, and those that it is being traced in."""
+    graphs = [default_graph()]
+    while isinstance(graphs[-1], FuncGraph):
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
+
+
 def creators_of(graph: tf.Graph) -> list[tuple[int, Creator]]:
     return graph._variable_creator_stack
 
@@ -154,7 +162,8 @@ class Role(enum.Enum):
     FUNCTION = enum.auto()
     TRACE = enum.auto()
     RECOMPUTATION = enum.auto()
-    PROCESS_STATE = enum.auto()
+    # State of the process or of Keras itself, which is no part of a model.
+    BOOKKEEPING = enum.auto()
     LAYER_CALL = enum.auto()
     ADD_WEIGHT = enum.auto()
 
@@ -169,7 +178,7 @@ _ROLES = {
         (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
         (Role.TRACE, "func_graph", "func_graph_from_py_func"),
         (Role.RECOMPUTATION, "custom_gradient", "inner"),
-        (Role.PROCESS_STATE, "stateful_random_ops", "get_global_generator"),
+        (Role.BOOKKEEPING, "stateful_random_ops", "get_global_generator"),
     ]
     for module in modules.split()
     for function in functions.split()

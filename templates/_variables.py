@@ -76,10 +76,10 @@ def check_fits(call: Call, entry: Entry, shape: Any, dtype: Any, frame: FrameTyp
         )
 
 
-def make(call: Call, entry: Entry, next_creator: _tf.Creator, **options: Any) -> tf.Variable:
+def make(call: Call, entry: Entry, known_shape: Any, next_creator: _tf.Creator, **options: Any) -> tf.Variable:
     """Creates an entry's variable, from its saved value if one is waiting."""
     if entry.path and (waiting := call.store.waiting_for(entry.path)):
-        shape, dtype = shape_and_dtype(options["initial_value"], options.get("shape"), options.get("dtype"))
+        shape, dtype = shape_and_dtype(options["initial_value"], known_shape, options.get("dtype"))
         if shape is None and options["initial_value"] is not None:
             shape, dtype = _traced_shape_and_dtype(options["initial_value"], dtype)
         saved = waiting.value_for(entry, tf.TensorShape(shape), None if dtype is None else tf.as_dtype(dtype))
@@ -116,9 +116,9 @@ def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any]
         entry.value = next_creator(**options)
     elif store.graph is None and entry.path and not request.outside and store.scope:
         with _tf.root_name_scope():
-            make(call, entry, next_creator, **{**options, "name": _tf.op_name(store.scope.prefix + entry.path)})
+            make(call, entry, asked[0], next_creator, **{**options, "name": _tf.op_name(store.scope.prefix + entry.path)})
     else:
-        make(call, entry, next_creator, **options)
+        make(call, entry, asked[0], next_creator, **options)
     store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
     if request.owners and (entry.is_restored or not request.outside) and call.factory_made is None:
         guard(entry, store.name)

@@ -84,7 +84,7 @@ def test_optimizer_slots(tmp_path, mode, inside):
             with tf.GradientTape() as tape:
                 value = model()
             optimizer = once(lambda: keras.optimizers.Adam(0.1)) if inside else outside
-            optimizer.apply_gradients(zip(tape.gradient(value, model.variables), model.variables, strict=True))
+            optimizer.apply_gradients(zip(tape.gradient(value, model.variables), model.variables))
             return value
 
         step = template(step) if inside else step

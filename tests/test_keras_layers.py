@@ -97,7 +97,7 @@ def trainer(model, x):
             y = tf.cast(model(x, training=True), tf.float32)
             loss = tf.reduce_mean(tf.sin(y + 1)) + sum(tf.cast(term, tf.float32) for term in model.losses)
         gradients = tape.gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        optimizer.apply_gradients(zip(gradients, model.trainable_variables))
         return y, loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     return step
@@ -108,7 +108,7 @@ def seeded(make):
 
     def creator(next_creator, initial_value, **options):
         value = tf.convert_to_tensor(initial_value() if callable(initial_value) else initial_value, options["dtype"])
-        if value.dtype.is_floating and len(np.unique(value)) > 1:
+        if value.dtype.is_floating and len(np.unique(tf.cast(value, tf.float32))) > 1:
             value = tf.constant(draws.normal(size=value.shape) / 2, value.dtype)
         return next_creator(initial_value=value, **options)
 
