@@ -40,6 +40,8 @@ _ROLES = {
     ("base_layer", "add_weight"): Role.ADD_WEIGHT,
     ("base_layer_v1", "add_weight"): Role.ADD_WEIGHT,
     ("seed_generator", "global_seed_generator"): Role.BOOKKEEPING,
+    ("base_rnn", "reset_states"): Role.RNN_STATE,
+    ("base_conv_rnn", "reset_states"): Role.RNN_STATE,
     ("training", "_init_batch_counters"): Role.BOOKKEEPING,
     ("training", "_configure_steps_per_execution"): Role.BOOKKEEPING,
 }
@@ -70,7 +72,7 @@ def name_counters() -> Counters:
     for module in filter(None, map(sys.modules.get, _KERAS_2_STATES)):
         for graph in _tf.enclosing_graphs():
             uids = module.backend.PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {})
-            counters.update({((module, id(graph)), name): count for (_, name), count in list(uids.items())})
+            counters.update({((module, id(graph)), key[-1]): count for key, count in list(uids.items())})
     return counters
 
 
@@ -242,6 +244,12 @@ def watch_layers(notify: Callable[[Any], None]) -> Any:
     return running
 
 
+def forget_cached_scopes(layer: Any) -> None:
+    """TF1's layers and cells keep a `variable_scope` object, which takes them back into its graph."""
+    for attribute in ("rnncell_scope", "_always_reuse_variable_scope"):
+        vars(layer).pop(attribute, None)
+
+
 def is_from_shape_inference(loss: Any) -> bool:
     """Keras 2 calls a layer in a graph of its own to build a model around it."""
     graph = None if isinstance(loss, _tf.EagerTensor) else getattr(loss, "graph", None)
@@ -293,9 +301,14 @@ def add_sublayer(host: Any, layer: Any, template: Any) -> None:
         host.template_variables = [*getattr(host, "template_variables", ()), layer]
         return
     host._layers.append(layer)
-    if not any(value is template for value in tf.nest.flatten([dict(vars(host))])):
+    if not _is_within(template, vars(host)):
         # The saver goes by attributes.
         vars(host).setdefault("called_templates", []).append(template)
+
+
+def _is_within(target: Any, value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return value is target or any(_is_within(target, part) for part in parts)
 
 
 def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings, known: Weight | None) -> Weight | None:

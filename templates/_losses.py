@@ -15,6 +15,7 @@ from ._store import Store
 def note_layer(layer: Any) -> None:
     call = running.call
     if call:
+        _keras.forget_cached_scopes(layer)
         if call.is_frozen and (undo := _keras.suspend_training(layer)):
             call.at_end(undo, first=True)
         if call.layers is None:

@@ -166,6 +166,8 @@ class Role(enum.Enum):
     BOOKKEEPING = enum.auto()
     LAYER_CALL = enum.auto()
     ADD_WEIGHT = enum.auto()
+    # Keras 2 makes it trainable, and then keeps it out of its weights.
+    RNN_STATE = enum.auto()
 
 
 # TensorFlow has no hook for entering these, so their frames are recognised by name.

@@ -102,6 +102,8 @@ def _traced_shape_and_dtype(initializer: Any, dtype: Any) -> tuple[tf.TensorShap
 
 def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any], asked: tuple[Any, Any]) -> Entry:
     call, store = request.call, request.call.store
+    if any(mark.role is _tf.Role.RNN_STATE for mark in request.marks):
+        options["trainable"] = False
     trainable = options.get("trainable")
     if trainable is None:
         trainable = options.get("synchronization") != tf.VariableSynchronization.ON_READ

@@ -1,0 +1,72 @@
+"""Starts a cluster on loopback, trains on it, and compares with one device."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+
+import numpy as np
+import tensorflow as tf
+from support import assert_close, keras
+from test_distribute import X, network, train_step, trained_on, trained_on_one_device
+
+from templates import template
+
+
+def addresses(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    found = [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
+    for one in sockets:
+        one.close()
+    return found
+
+
+def start(target, *arguments):
+    process = multiprocessing.get_context("spawn").Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def worker(workers, index, expected):
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}})
+    assert_close(trained_on(tf.distribute.MultiWorkerMirroredStrategy(), tf.function), expected)
+
+
+def multi_worker():
+    workers, expected = addresses(2), trained_on_one_device()
+    processes = [start(worker, workers, index, expected) for index in range(2)]
+    for process in processes:
+        process.join(200)
+    assert [process.exitcode for process in processes] == [0, 0]
+
+
+def serve(cluster, job, index):
+    tf.distribute.Server(tf.train.ClusterSpec(cluster), job, index, protocol="grpc").join()
+
+
+def parameter_server():
+    found, expected = addresses(3), trained_on_one_device()
+    cluster = {"worker": found[:1], "ps": found[1:]}
+    servers = [start(serve, cluster, job, index) for job in cluster for index in range(len(cluster[job]))]
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec(cluster), rpc_layer="grpc")
+    strategy = tf.distribute.experimental.ParameterServerStrategy(resolver)
+    coordinator = tf.distribute.experimental.coordinator.ClusterCoordinator(strategy)
+    with strategy.scope():
+        model, optimizer = template(network), keras.optimizers.SGD(0.1)
+    step = tf.function(lambda: strategy.run(lambda: train_step(model, optimizer, tf.constant(X))))
+    for _ in range(3):
+        coordinator.schedule(step)
+        coordinator.join()
+    assert np.all(["/job:ps" in variable.device for variable in model.variables])
+    assert_close([variable.numpy() for variable in model.variables], expected)
+    return servers
+
+
+if __name__ == "__main__":
+    running = {"multi_worker": multi_worker, "parameter_server": parameter_server}[sys.argv[1]]() or []
+    print("matches one device", flush=True)
+    for process in running:
+        process.kill()
+    # The coordinator would wait for its servers to come back.
+    os._exit(0)

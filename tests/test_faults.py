@@ -1,0 +1,181 @@
+"""Threads, interrupted calls, and memory."""
+
+import gc
+import itertools
+import sys
+import threading
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sonnet as snt
+import tensorflow as tf
+from stored_models import PATHS, X, every_kind
+from support import ROOT, assert_close, both_modes, eagerly, traced, v1
+
+from templates import TemplateError, get_variable, make_template, once, template
+
+
+def race(*calls):
+    barrier = threading.Barrier(len(calls))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(calls)) as pool:
+            futures = [pool.submit(lambda call=call: (barrier.wait(), call())[1]) for call in calls]
+            return [future.result(timeout=120) for future in futures]
+    finally:
+        sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("attempt", range(3))
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+def test_eight_threads_make_one_set(attempt, options):
+    model = template(**options)(every_kind)
+    calls = [lambda: model(X)] * 5 + [lambda: traced(model)(X)] * 2
+    calls.append(lambda: list(tf.data.Dataset.from_tensors(X).repeat(8).map(model, num_parallel_calls=4))[-1])
+    outputs = race(*calls) + race(*calls)
+    assert sorted(model.named_variables) == sorted(PATHS)
+    assert_close(outputs, [model(X)] * 16)
+
+
+@pytest.mark.parametrize("attempt", range(5))
+def test_two_templates_that_call_each_other(attempt):
+    @template
+    def ping(turns):
+        return tf.Variable(2.0) * (pong(turns - 1) if turns else 1.0)
+
+    @template
+    def pong(turns):
+        return tf.Variable(3.0) * (ping(turns - 1) if turns else 1.0)
+
+    assert_close(race(lambda: ping(3), lambda: pong(3)), [36, 36])
+    assert (len(ping.variables), len(pong.variables)) == (2, 2)
+
+
+def small(x, check=lambda: None):
+    check()
+    with v1.variable_scope("scope"):
+        x = x * get_variable("w", [3])
+        check()
+        x = x + tf.Variable(lambda: (check(), tf.random.normal([3]))[1], name="b")
+    x = once(lambda: (check(), snt.Linear(3))[1])(x)
+    x = make_template("inner", lambda: (x * get_variable("w", [3]), check())[0])()
+    check()
+    return x
+
+
+def thread_state():
+    scope = v1.get_variable_scope()
+    return id(scope), scope.name, list(v1.get_default_graph()._variable_creator_stack), tf.executing_eagerly()
+
+
+def prepare(saved, path, pending):
+    model = saved.clone()
+    if pending == "load":
+        model.load(saved.named_variables)
+        return model, None
+    return model, tf.train.Checkpoint(m=model).restore(path)
+
+
+def assert_recovers(model, status, saved, before, mode=eagerly):
+    assert thread_state() == before
+    with pytest.raises(TemplateError, match="only inside"):
+        get_variable("w", [])
+    assert_close(mode(model)(X), saved(X))
+    assert list(model.named_variables) == list(saved.named_variables)
+    if status:
+        status.assert_consumed()
+
+
+@pytest.fixture
+def stored(tmp_path):
+    saved = template(small)
+    saved(X)
+    return saved, tf.train.Checkpoint(m=saved).save(str(tmp_path / "state"))
+
+
+@both_modes
+@pytest.mark.parametrize("pending", ["restore", "load"])
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_a_failure_at_each_point_of_the_users_code(stored, mode, pending, error):
+    for point in range(6):
+        model, status = prepare(*stored, pending)
+        before, passed = thread_state(), itertools.count()
+
+        def check(point=point, passed=passed):
+            if next(passed) >= point:
+                raise error
+
+        with pytest.raises(error):
+            mode(model)(X, check)
+        assert (model.built, model.variables) == (False, [])
+        assert_recovers(model, status, stored[0], before, mode)
+
+
+@pytest.mark.parametrize("pending", ["restore", "load"])
+def test_an_interrupt_as_each_function_of_the_library_starts(stored, pending):
+    """Ctrl-C arrives where Python checks for signals, which is mostly on entering a function."""
+    library, seen = str(ROOT / "templates").rpartition("/")[2], set()
+
+    def interrupt(frame, event, argument):
+        place = (frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti)
+        if frame.f_globals.get("__package__") == library and place not in seen and not frame.f_code.co_flags & 0x20:
+            seen.add(place)
+            raise KeyboardInterrupt
+
+    for count in itertools.count():
+        model, status = prepare(*stored, pending)
+        before, tracer = thread_state(), sys.gettrace()
+        gc.disable()
+        sys.settrace(interrupt)
+        try:
+            model(X)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+            gc.enable()
+        assert_recovers(model, status, stored[0], before)
+        assert count < 2000
+    assert count > 100
+
+
+@both_modes
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+def test_a_dropped_template_frees_its_variables(mode, options):
+    model = template(**options)(every_kind)
+    mode(model)(X), model(X)
+    variables = [weakref.ref(variable) for variable in model.variables]
+    del model
+    gc.collect(), gc.collect()
+    assert [variable() for variable in variables] == [None] * len(PATHS)
+
+
+def test_arguments_are_not_kept():
+    model, x = template(small), X + 0
+    model(x)
+    argument = weakref.ref(x)
+    del x
+    gc.collect()
+    assert argument() is None
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+def test_memory_is_flat(options):
+    model = template(**options)(small)
+
+    def held_after(calls):
+        for _ in range(calls):
+            model(X)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(50)
+    tracemalloc.start()
+    try:
+        assert -held_after(50) + held_after(1000) < 8000
+    finally:
+        tracemalloc.stop()
