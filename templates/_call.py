@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
 
 from . import _keras
 from ._errors import TemplateError, refusal
@@ -28,11 +32,21 @@ class _Running(threading.local):
 
 running = _Running()
 
+# A layer cannot build in two threads at once. With one lock for all templates, two that call each
+# other cannot deadlock; the limit is for a call that itself waits for another thread.
+_layers_building = threading.RLock()
+_LONGEST_WAIT_IN_SECONDS = 30
+
 
 def current_call(what: str) -> Call:
     if running.call is None:
         raise TemplateError(f"{what} works only inside a template. Decorate the function that uses it with @template.")
     return running.call
+
+
+def _stop_building() -> None:
+    with contextlib.suppress(RuntimeError):  # The wait ran out, or was interrupted.
+        _layers_building.release()
 
 
 class Call:
@@ -55,7 +69,7 @@ class Call:
     _kept: Reach | None = None
     _repetition: Repetition | None = None
     # What must be done when the call ends, and the layers that it has called.
-    endings: list[Callable[[], None]] | None = None
+    endings: collections.deque[Callable[[], None]] | None = None
     layers: dict[int, tuple[Any, list[Any]]] | None = None
     losses: tuple[Any, ...] = ()
     notes: dict[Hashable, Any] | None = None
@@ -79,8 +93,14 @@ class Call:
 
     def at_end(self, action: Callable[[], None], first: bool = False) -> None:
         if self.endings is None:
-            self.endings = []
+            self.endings = collections.deque()
         self.endings.insert(0 if first else len(self.endings), action)
+
+    def wait_for_layers_to_build(self) -> None:
+        """Keeps other threads from building layers until this call ends. Replicas take turns anyway."""
+        if not tf.distribute.has_strategy():
+            self.at_end(_stop_building)
+            _layers_building.acquire(timeout=_LONGEST_WAIT_IN_SECONDS)
 
     def noted(self) -> dict[Hashable, Any]:
         if self.notes is None:
@@ -92,6 +112,9 @@ class Call:
         steps = _STEPS_BEFORE_FIRST_CALL if self.is_first else _STEPS_BEFORE_LATER_CALLS
         self._outside = Reach([*args, *kwargs.values(), function], steps)
         self.name_counters = _keras.name_counters()
+
+    def outside_objects(self) -> Iterable[Any]:
+        return self._outside.seen.values() if self._outside else ()
 
     def is_outside(self, owner: object, thorough: bool = True) -> bool:
         """Whether an object was there before the call, or belongs to `once`."""

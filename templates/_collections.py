@@ -23,8 +23,8 @@ class Published:
         self._finalizer: object = None
 
     def add_name(self, variable: tf.Variable, table: MutableMapping[str, Any], name: str, value: Any) -> None:
-        table[name] = value
         self._names[id(variable)].append((table, name))
+        table[name] = value
 
     def add_variable(self, variable: tf.Variable, keys: Iterable[str] | None, eagerly_too: bool) -> None:
         keys = [tf.compat.v1.GraphKeys.GLOBAL_VARIABLES] if keys is None else list(keys)
@@ -54,10 +54,11 @@ class Published:
             # The eager collections last as long as the process; a dropped template's variables should not.
             self._finalizer = weakref.finalize(self, _remove, self._additions)
 
-    def withdraw(self, variables: list[Any]) -> None:
-        _remove({id(variable): self._additions.pop(id(variable), []) for variable in variables})
-        for variable in variables:
-            for table, name in self._names.pop(id(variable), []):
+    def keep_only(self, variables: list[Any]) -> None:
+        kept = set(map(id, variables))
+        _remove({key: self._additions.pop(key) for key in self._additions.keys() - kept})
+        for key in self._names.keys() - kept:
+            for table, name in self._names.pop(key):
                 table.pop(name, None)
 
 

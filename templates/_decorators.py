@@ -10,9 +10,11 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from . import _keras, _tf
+from ._call import running
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError, refusal
 from ._inside import unconverted
+from ._sites import remember_source
 from ._template import Template, check_arguments
 
 P = ParamSpec("P")
@@ -158,6 +160,7 @@ class Method:
     def __init__(self, name: str, func: Callable[..., Any], make: Callable[..., Template[..., Any]]) -> None:
         self._name, self._func, self._make = name, func, make
         self._attribute = func.__name__
+        remember_source(func, running.call is not None)
         self.__name__, self.__qualname__, self.__doc__ = func.__name__, func.__qualname__, func.__doc__
         self.__signature__ = inspect.signature(func)
 

@@ -61,7 +61,7 @@ class Request:
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, owner: object = None) -> None:
         self.call, self.name, self.frame = call, name, frame
-        self.folder = call.scopes.current_scope.folder
+        self.folder = getattr(call.scopes.current_scope, "folder", "")
         sites, methods, self.marks = follow(frame, call.frame)
         if methods or self.marks or owner is not None or call is not running.call:
             self._identify(sites, methods, owner)
@@ -194,15 +194,24 @@ class Request:
                 call.check_new(self.what, entry.where, self.is_named)
         if call.is_first or entry.is_kept or not self.outside or store.waiting_for(self.path(default_name, take=False)):
             entry.path = self.path(default_name)
+            entry.folders = tuple(self._folder_of(owner) or "" for owner, _, _ in self.labels)
         return entry
+
+    def note_folders(self, entry: Entry) -> None:
+        """A layer that has been given an old variable puts a new one beside it."""
+        for (owner, _, _), folder in zip(self.labels, entry.folders, strict=False):
+            self.call.noted()["folder", id(owner)] = (owner, folder)
+
+    def _folder_of(self, owner: object) -> str | None:
+        return self.call.store.folders.get(id(owner)) or self.call.noted().get(("folder", id(owner)), (None, None))[1]
 
     def path(self, default_name: str, take: bool = True, folder: str | None = None) -> str:
         store = self.call.store
         number = store.paths.take_numbered if take else store.paths.next_free
         folder = self.folder if folder is None else folder
         for owner, label, _ in self.labels:
-            if id(owner) in store.folders:
-                folder = store.folders[id(owner)]
+            if known_folder := self._folder_of(owner):
+                folder = known_folder
                 continue
             folder = number(folder + label) + "/"
             if take:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -101,7 +102,8 @@ def once(factory: Callable[[], T], name: str | None = None) -> T:
     key = request.key if request else ("once", call.scope.folder, name)
     call = request.call if request else call
     entry = call.store.by_place.get(key)
-    if entry is None:
+    if entry is None or entry.maker not in (None, call):
+        call.wait_for_layers_to_build()
         with call.store.lock:
             entry = call.store.by_place.get(key) or _make_once(call, factory, name, key, sys._getframe(1))
     return entry.value
@@ -123,7 +125,8 @@ def _make_once(call: Call, factory: Callable[[], Any], name: str | None, key: An
     label, is_named = _keras.label(value, call.name_counters) if is_layer else (type(value).__name__.lower(), False)
     if leaves or any(entry.is_variable and entry.value.trainable for entry, _ in made):
         call.check_new(f"the {type(value).__name__} from once", where, bool(name) or is_named)
-    entry = Entry(value, where, is_object=True, is_kept=True)
+    entry = Entry(value, where, is_object=True, is_kept=True, maker=call)
+    call.at_end(functools.partial(setattr, entry, "maker", None))
     is_bare_variable = len(made) == 1 and made[0][0].value is value
     folder = call.scope.folder
     if is_bare_variable:

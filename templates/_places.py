@@ -33,7 +33,8 @@ def follow(frame: FrameType | None, stop: FrameType | None) -> tuple[list[str], 
         if code.is_notable:
             if not code.is_library:
                 if name := (code.sites.get(frame.f_lasti) or code.site(frame)).name:
-                    sites.append(name)
+                    # Not part of the site: AutoGraph shares one conversion among equal functions.
+                    sites += (frame.f_globals.get("__name__", ""), name)
             elif code.role:
                 marks.append(Mark(code.role, frame, callee, len(sites)))
             if code.is_method:

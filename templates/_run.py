@@ -14,7 +14,8 @@ import tensorflow as tf
 from . import _keras, _losses, _tf
 from ._call import Call, running
 from ._creation import creators
-from ._errors import refusal
+from ._errors import TemplateError, refusal
+from ._identity import kind_of
 from ._places import follow
 from ._scopes import OpenedScopes, open_scope
 from ._sites import remembered_source
@@ -31,7 +32,7 @@ def run(
 ) -> Any:
     store: Store = template._store
     graph, scopes = _tf.default_graph(), _tf.thread_scopes()
-    outer_call, outer_creators = running.call, _tf.creators_of(graph)
+    outer_call, outer_creators, thread_graph = running.call, graph._variable_creator_stack, graph._thread_local
     outer_scope, outer_opened = scopes.current_scope, scopes.variable_scopes_count
 
     call = Call(store, (function, args, kwargs), outer_call)
@@ -53,6 +54,8 @@ def run(
             _begin_first_call(call)
         if store.meets_objects or call.is_first:
             call.note_outside_objects()
+            if call.is_first and any(map(_builds_itself, call.outside_objects())):
+                call.wait_for_layers_to_build()
         if parent:
             if store not in parent.store.children:
                 _list_in_parent(template, parent, outer_scope)
@@ -69,13 +72,10 @@ def run(
         call.values, call.scopes, call.frame = values, scopes, sys._getframe()
         running.call = call
         scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()  # type: ignore[union-attr]
-        _tf.set_creators(graph, [*others, (_tf.OUR_PRIORITY, functools.partial(creator, call))])
-        try:
-            result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
-        finally:
-            _tf.set_creators(graph, outer_creators)
-            if call.endings:
-                _finish(call.endings)
+        thread_graph._variable_creator_stack = [*others, (_tf.OUR_PRIORITY, functools.partial(creator, call))]
+        result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
+        if call.endings:
+            _finish(call)
         if store.skippable and is_eager:
             _check_nothing_skipped(call)
         if call.layers or call.losses or store.has_losses:
@@ -85,13 +85,14 @@ def run(
         if parent and not is_eager and parent.store is not store:
             marks = follow(call.frame, parent.frame)[2]
             parent.note_functions((entry for _, entry in store.variables()), marks)
+    except BaseException:
+        _abandon(call)
+        raise
     finally:
-        running.call = outer_call
-        _tf.set_creators(graph, outer_creators)
+        # No function is called here, so that Ctrl-C cannot come between these.
+        running.call, thread_graph._variable_creator_stack = outer_call, outer_creators
         scopes.current_scope, scopes.variable_scopes_count = outer_scope, outer_opened
-        call.frame = call.notes = call.endings = None
-        if call.is_first:
-            _end_first_call(call)
+        call.frame = call.notes = None
     if host is not None:
         template._join_layer(host, call.losses)
     return result
@@ -141,6 +142,10 @@ def _begin_first_call(call: Call) -> None:
                 open_scope(store)
 
 
+def _builds_itself(item: object) -> bool:
+    return bool(kind_of(type(item))) and "_store" not in getattr(item, "__dict__", ())
+
+
 def _commit(call: Call) -> None:
     store, ancestors = call.store, []
     ancestor = call.parent
@@ -148,20 +153,27 @@ def _commit(call: Call) -> None:
         ancestors.append(ancestor)
         ancestor = ancestor.parent
     with store.lock:
-        if store.built or any(ancestor.store is store for ancestor in ancestors):
-            return
-        store.commit()
-        # A template made inside another is undone with it, so it leaves binding to that one.
-        if not (store.is_inner and any(ancestor.is_first for ancestor in ancestors)):
-            store.bind_restored()
+        if not store.built and all(ancestor.store is not store for ancestor in ancestors):
+            store.commit()
+        _end_first_call(call)
 
 
 def _end_first_call(call: Call) -> None:
     store = call.store
     with store.lock:
-        store.first_calls.discard(call)
-        if not store.built and not store.first_calls:
+        if not store.built and store.first_calls <= {call}:
             store.roll_back()
+        # A template made inside another is undone with it, so it leaves binding to that one.
+        elif store.built and not (store.is_inner and call.parent and call.parent.store.first_calls):
+            store.bind_restored()
+        store.first_calls.discard(call)
+
+
+def _abandon(call: Call) -> None:
+    with contextlib.suppress(TemplateError):  # The first error is the one to report.
+        _finish(call)
+    if call.is_first:
+        _end_first_call(call)
 
 
 def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
@@ -181,11 +193,18 @@ def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
         family.add(Entry(store if store.is_inner else template, where, path, child=store))
 
 
-def _finish(endings: list[Callable[[], None]]) -> None:
-    """Runs every action in order, also after one has failed."""
-    with contextlib.ExitStack() as stack:
-        for action in reversed(endings):
-            stack.callback(action)
+def _finish(call: Call) -> None:
+    """Does what was left for the end of the call: all of it, also if a part fails."""
+    failure = None
+    endings = call.endings
+    while endings:
+        try:
+            endings[0]()
+        except TemplateError as error:
+            failure = failure or error
+        endings.popleft()
+    if failure:
+        raise failure
 
 
 def _check_nothing_skipped(call: Call) -> None:

@@ -38,15 +38,15 @@ class Code:
     """What is known of one code object."""
 
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.module = str(namespace.get("__name__"))
+        module = str(namespace.get("__name__"))
         self.generated = _tf.conversion_of(code)
-        self.is_library = self.module.partition(".")[0] in _LIBRARIES or self.module.startswith(_PASSING_ON)
-        self.role = _tf.role_of(self.module, code.co_name) or _keras.role_of(self.module, code.co_name)
-        self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not self.module.startswith(_OURS)
+        self.is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(_PASSING_ON)
+        self.role = _tf.role_of(module, code.co_name) or _keras.role_of(module, code.co_name)
+        self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not module.startswith(_OURS)
         self.is_notable = bool(not self.is_library or self.role or self.is_method)
         self.sites: dict[int, Site] = {}
-        # Read now: the file may change before the first call.
-        self.lines = [] if self.is_library else linecache.getlines(code.co_filename, namespace)
+        file = code.co_filename
+        self.lines = [] if self.is_library else _remembered.get(file) or linecache.getlines(file, namespace)
         self._code = weakref.ref(code, functools.partial(known.pop, id(code)))
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class Code:
         if is_call(op) and not nodes and not self.generated:
             code = frame.f_code
             digest = zlib.crc32(repr((code.co_code, code.co_names, getattr(op, "positions", None))).encode())
-            site = site._replace(name=f"{self.module}.{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}")
+            site = site._replace(name=f"{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}")
         self.sites[frame.f_lasti] = site
         return site
 
@@ -82,26 +82,28 @@ class Code:
             source, file = written, original.co_filename
         if not isinstance(node, ast.Call):
             return Site("", _location(frame))
-        return Site(self.module + source.describe(node), f"{file}:{node.lineno}", _in_tensor_loop(node, source))
+        return Site(source.describe(node), f"{file}:{node.lineno}", _in_tensor_loop(node, source))
 
 
 # By id, since hashing a code object hashes all of its contents.
 known: dict[int, Code] = {}
+# Each file that defines a template, as it was then.
+_remembered: dict[str, list[str]] = {}
 
 
 def describe(code: CodeType, namespace: dict[str, Any]) -> Code:
     return known.get(id(code)) or known.setdefault(id(code), Code(code, namespace))
 
 
-def remember_source(function: Any) -> None:
-    """Reads the source of a function, and of those inside it, while it matches their code."""
+def remember_source(function: Any, in_a_call: bool) -> None:
+    """Reads a function's file while it still matches the code."""
     code = getattr(function, "__code__", None)
     if isinstance(code, CodeType) and id(code) not in known:
-        linecache.checkcache(code.co_filename)
-        pending = [code]
-        for code in pending:
-            describe(code, function.__globals__)
-            pending += [value for value in code.co_consts if isinstance(value, CodeType)]
+        # A function made during a call is as old as the code around it, however the file reads now.
+        if not (in_a_call and code.co_filename in _remembered):
+            linecache.checkcache(code.co_filename)
+            _remembered[code.co_filename] = linecache.getlines(code.co_filename, function.__globals__)
+        describe(code, function.__globals__)
 
 
 @contextlib.contextmanager

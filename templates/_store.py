@@ -36,6 +36,8 @@ class Entry:
     is_kept: bool = False
     # The inner `tf.function`s whose graphs hold the value, and will not ask for it again.
     traced_in: weakref.WeakSet[Any] | None = None
+    # The folders of the layers that made it, outermost first.
+    folders: tuple[str, ...] = ()
     is_saved_by_keras: bool = False
     is_local: bool = False
     is_restored: bool = False
@@ -206,7 +208,7 @@ class Store(Checkpointed):
                 entry.child.scope.names.release(entry.child)
             if not entry.is_variable:
                 self.unbind_restored(entry)
-        self.published.withdraw([entry.value for entry in dropped])
+        self.published.keep_only([entry.value for entry in entries - dropped])
         members = [entry for entry in self.members.values() if entry not in dropped]
         for view in (self.members, self.children, self.module_view):
             view.clear()

@@ -49,7 +49,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         instance: object = None,
     ) -> None:
         check_arguments(name, func, custom_getter)
-        remember_source(getattr(func, "func", func))
+        remember_source(getattr(func, "func", func), running.call is not None)
         store = Store(name, allow_new, custom_getter, unique_name)
         self._attach(func, _store_from_last_call(store, instance) if running.call else store)
 

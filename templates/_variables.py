@@ -39,6 +39,8 @@ def creator(call: Call, next_creator: _tf.Creator, **options: Any) -> Any:
                 entry = None
             entry = entry or _record(request, next_creator, options, asked)
         check_fits(call, entry, *asked, request.frame)
+    if request.labels and entry.maker is not call:
+        request.note_folders(entry)
     if request.marks or request.weight:
         call.note_functions([entry], request.marks)
         if request.weight and (entry.maker is call or not entry.is_kept):

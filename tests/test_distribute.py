@@ -45,7 +45,8 @@ def trained_on(strategy, wrap):
 
 
 def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    # The default reduction keeps counters that collide between the strategies of one process.
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
 
 
 @pytest.mark.parametrize("wrap", [eagerly, tf.function])

@@ -1,6 +1,7 @@
 """Threads, interrupted calls, and memory."""
 
 import gc
+import inspect
 import itertools
 import sys
 import threading
@@ -12,7 +13,7 @@ import pytest
 import sonnet as snt
 import tensorflow as tf
 from stored_models import PATHS, X, every_kind
-from support import ROOT, assert_close, both_modes, eagerly, traced, v1
+from support import assert_close, both_modes, eagerly, traced, v1
 
 from templates import TemplateError, get_variable, make_template, once, template
 
@@ -117,11 +118,11 @@ def test_a_failure_at_each_point_of_the_users_code(stored, mode, pending, error)
 @pytest.mark.parametrize("pending", ["restore", "load"])
 def test_an_interrupt_as_each_function_of_the_library_starts(stored, pending):
     """Ctrl-C arrives where Python checks for signals, which is mostly on entering a function."""
-    library, seen = str(ROOT / "templates").rpartition("/")[2], set()
+    seen = set()
 
     def interrupt(frame, event, argument):
         place = (frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti)
-        if frame.f_globals.get("__package__") == library and place not in seen and not frame.f_code.co_flags & 0x20:
+        if frame.f_globals.get("__package__") == "templates" and place not in seen and not frame.f_code.co_flags & inspect.CO_GENERATOR:
             seen.add(place)
             raise KeyboardInterrupt
 
@@ -135,6 +136,9 @@ def test_an_interrupt_as_each_function_of_the_library_starts(stored, pending):
             break
         except KeyboardInterrupt:
             pass
+        except RuntimeError as error:
+            # TensorFlow's own reply to any failure while it opens a scope.
+            assert "Improper nesting" in str(error)
         finally:
             sys.settrace(tracer)
             gc.enable()
@@ -150,8 +154,10 @@ def test_a_dropped_template_frees_its_variables(mode, options):
     mode(model)(X), model(X)
     variables = [weakref.ref(variable) for variable in model.variables]
     del model
-    gc.collect(), gc.collect()
-    assert [variable() for variable in variables] == [None] * len(PATHS)
+    # TensorFlow takes a dropped graph apart over several collections.
+    for _ in range(1 if mode is eagerly and not options else 4):
+        gc.collect()
+    assert [variable() is None for variable in variables] == [True] * len(PATHS)
 
 
 def test_arguments_are_not_kept():
@@ -171,11 +177,12 @@ def test_memory_is_flat(options):
         for _ in range(calls):
             model(X)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/templates/_*.py")])
+        return sum(trace.size for trace in ours.traces)
 
-    held_after(50)
+    model(X)
     tracemalloc.start()
     try:
-        assert -held_after(50) + held_after(1000) < 8000
+        assert -held_after(50) + held_after(1000) < 4000
     finally:
         tracemalloc.stop()
