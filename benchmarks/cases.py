@@ -86,9 +86,15 @@ def family(make: Callable[..., Any], count: int) -> Work:
     return make("parent", lambda: [child() for child in children])
 
 
-@case("a parent of {:,} children", 200, 2000)
-def _(count: int) -> list[Any]:
-    return [family(make_template, count), Peer(THEIRS, family(v1.make_template, count), "15x")]
+@case("a parent of 200 children")
+def _() -> list[Any]:
+    return [family(make_template, 200), Peer(THEIRS, family(v1.make_template, 200), "15x")]
+
+
+@case("a parent of 2,000 children")
+def _() -> list[Any]:
+    parents = [family(make_template, 200) for _ in range(10)]
+    return [family(make_template, 2000), Peer("ten of 200", lambda: [parent() for parent in parents], "1x")]
 
 
 @case("a parent that makes 20 children on each call")
@@ -244,19 +250,26 @@ def _() -> list[Any]:
     return [trainer(template(lstm)), Peer("a `tf.Module`", trainer(HandWritten()), "1x")]
 
 
-@case("first call, {:,} variables", 1000, 10_000)
-def _(count: int) -> list[Any]:
-    ours = by_name(v1.get_variable, count)
-    return [lambda: make_template("ours", ours)(), Peer(THEIRS, lambda: their_template(count)(), "1x")]
-
-
-@case("first call in a trace, {:,} variables", 1000, 10_000)
-def _(count: int) -> list[Any]:
-    def trace(make: Callable[..., Any]) -> None:
-        model = make("model", by_name(v1.get_variable, count))
+def first_call(make: Callable[..., Any], count: int, in_trace: bool) -> None:
+    model = make("model", by_name(v1.get_variable, count))
+    if in_trace:
         tf.function(lambda: model()).get_concrete_function()
+    else:
+        model()
 
-    return [on(trace, make_template), Peer(THEIRS, on(trace, v1.make_template), "1x")]
+
+for mode, in_trace in (("eager", False), ("traced", True)):
+
+    @case(f"first call, {mode}, 1,000 variables")
+    def _(in_trace: bool = in_trace) -> list[Any]:
+        theirs = on(first_call, v1.make_template, 1000, in_trace)
+        return [on(first_call, make_template, 1000, in_trace), Peer(THEIRS, theirs, "1x")]
+
+
+@case("first call, traced, 10,000 variables")
+def _() -> list[Any]:
+    ten = Peer("ten of 1,000", lambda: [first_call(make_template, 1000, True) for _ in range(10)], "1x")
+    return [on(first_call, make_template, 10_000, True), ten]
 
 
 @case("`load` of 200 arrays")

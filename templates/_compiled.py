@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -20,12 +22,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_GRAPHS = 64
-_PLAIN = frozenset({int, bool, str, bytes, type(None)})
+_TENSORS = (_tf.EagerTensor, np.ndarray)
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _OPAQUE = (tf.resource, tf.variant)
-
-
-class _Unusual(Exception):
-    """An argument that only `tf.function` itself knows how to treat."""
+_OPAQUE_NUMBERS = frozenset(dtype.as_datatype_enum for dtype in _OPAQUE)
 
 
 class Compiled(Template[P, R]):
@@ -42,46 +42,47 @@ class Compiled(Template[P, R]):
         @unconverted
         def compiled(*inputs: Any, **named: Any) -> Any:
             result = run(self, self._func, *arguments(*inputs, **named))
-            return result, _losses.latest_terms(self._store)
+            return result, *_losses.latest_terms(self._store)
 
         return tf.function(compiled, jit_compile=self._jit_compile or None)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        parent, is_eager = running.call, _tf.executing_eagerly()
-        if (parent and parent.values) or tf.config.functions_run_eagerly() or not (is_eager or self._jit_compile):
+        device, parent = _tf.plain_eager_device(), running.call
+        if parent and parent.values:
             return run(self, self._func, args, kwargs)
-        if not self._store.built and is_eager and not tf.distribute.has_strategy():
+        if device is None:
+            if tf.config.functions_run_eagerly() or not (self._jit_compile or _tf.executing_eagerly()):
+                return run(self, self._func, args, kwargs)
+        elif not self._store.built:
             self.build(*args, **kwargs)
         if parent or _keras.watch_layers(_losses.note_layer) is not None:
             # The template or layer that calls must hear of it, also when nothing is traced.
-            return run(self, self._execute, args, kwargs)
-        return self._execute(*args, **kwargs)
+            return run(self, unconverted(lambda *args, **kwargs: self._execute(device, args, kwargs)), args, kwargs)
+        return self._execute(device, args, kwargs)
 
-    @unconverted
-    def _execute(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _execute(self, device: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors: list[Any] = []
-        try:
-            if tf.distribute.has_strategy() or not _tf.executing_eagerly():
-                raise _Unusual
-            key = (_tf.eager_context().device_name, _key(args, tensors), _key(kwargs, tensors) if kwargs else None)
-        except _Unusual:
+        key: list[Hashable] = [device]
+        if device is not None and _describe((args, kwargs) if kwargs else args, key, tensors):
+            signature = (bool(kwargs), *key)
+            graph = self._graphs.get(signature) or self._trace(signature, args, kwargs, tensors)
+            outputs = graph.call(tensors) if graph else None
+        else:
             is_full = self._general.experimental_get_tracing_count() >= MOST_GRAPHS
             outputs = None if is_full else self._general(*args, **kwargs)
-        else:
-            graph = self._graphs.get(key) or self._trace(key, args, kwargs, tensors)
-            outputs = graph(tensors) if graph else None
         if outputs is None:
             return self._run_uncompiled(args, kwargs)
         if self._store.has_losses:
-            _losses.replace_latest(self._store, tuple(outputs[1]))
+            _losses.replace_latest(self._store, tuple(outputs[1:]))
         return outputs[0]
 
-    def _trace(self, key: Hashable, args: Any, kwargs: Any, tensors: list[Any]) -> _Graph | None:
+    def _trace(self, signature: Hashable, args: Any, kwargs: Any, tensors: list[Any]) -> _Graph | None:
         if len(self._graphs) >= MOST_GRAPHS:
             return None
-        layout = _hollow((args, kwargs), iter(range(len(tensors))))
-        function = self._function(lambda *inputs: _fill(layout, inputs))
-        return self._graphs.setdefault(key, _Graph(function.get_concrete_function(*tensors)))
+        positions = itertools.count()
+        build = _builder((args, kwargs), lambda leaf: next(positions) if type(leaf) in _TENSORS else None)
+        function = self._function(lambda *inputs: build(inputs)).get_concrete_function(*tensors)
+        return self._graphs.setdefault(signature, _Graph(function, self._jit_compile))
 
     def _run_uncompiled(self, args: Any, kwargs: Any) -> Any:
         if not self._is_full:
@@ -102,70 +103,63 @@ class JitCompiled(Compiled[P, R]):
 
 
 class _Graph:
-    def __init__(self, function: Any) -> None:
-        self._function = function
-        leaves = tf.nest.flatten(function.structured_outputs)
-        count = sum(leaf is not None for leaf in leaves)
-        self._layout = self._execute = None
-        if all(leaf is None or (isinstance(leaf, tf.Tensor) and leaf.dtype not in _OPAQUE) for leaf in leaves):
-            slots = map(_Slot, range(count))
-            layout = tf.nest.pack_sequence_as(function.structured_outputs, [None if leaf is None else next(slots) for leaf in leaves])
-            if _can_fill(layout):
-                self._layout, self._execute = layout, _tf.direct_call(function, count)
+    def __init__(self, function: Any, uses_xla: bool) -> None:
+        self._function, self._execute = function, None
+        outputs = [leaf for leaf in tf.nest.flatten(function.structured_outputs) if leaf is not None]
+        if _is_plain_nest(function.structured_outputs) and all(leaf.dtype not in _OPAQUE for leaf in outputs):
+            positions = {id(leaf): position for position, leaf in enumerate(outputs)}
+            self._build = _builder(function.structured_outputs, lambda leaf: positions.get(id(leaf)))
+            self._execute = _tf.direct_call(function, [leaf.dtype for leaf in outputs], uses_xla)
 
-    def __call__(self, tensors: list[Any]) -> Any:
-        if self._execute is None or not _tf.nothing_records():
-            return self._function(*tensors)
-        return _fill(self._layout, self._execute(tensors))
+    def call(self, tensors: list[Any]) -> Any:
+        if self._execute and _tf.nothing_records():
+            return self._build(self._execute(tensors))
+        return self._function(*tensors)
 
 
-class _Slot(int):
-    """Where a tensor goes in a nest."""
-
-
-def _key(value: Any, tensors: list[Any]) -> Hashable:
-    """What a graph depends on in an argument. The argument's tensors go to `tensors`."""
-    cls = type(value)
-    if cls is np.ndarray:
-        value, cls = tf.convert_to_tensor(value), _tf.EagerTensor
-    if cls is _tf.EagerTensor:
-        tensors.append(value)
-        return _tf.dtype_and_shape(value, _Unusual)
-    if cls is tuple or cls is list or _is_named_tuple(cls):
-        return (cls, *[_key(item, tensors) for item in value])
-    if cls is dict:
-        return (cls, *[(name, _key(item, tensors)) for name, item in value.items()])
-    if cls is float:
-        return cls, value.hex()
-    if cls in _PLAIN:
-        return cls, value
-    raise _Unusual
+def _describe(items: Any, key: list[Hashable], tensors: list[Any]) -> bool:
+    """Adds what a graph depends on to `key`, and its inputs to `tensors`. False if only `tf.function` can tell."""
+    for item in items:
+        cls = type(item)
+        if cls in _TENSORS:
+            tensor = tf.convert_to_tensor(item) if cls is np.ndarray else item
+            dtype = _tf.dtype_number(tensor)
+            if dtype in _OPAQUE_NUMBERS:
+                return False
+            tensors.append(tensor)
+            key += (dtype, _tf.shape_tuple(tensor))
+        elif cls in _PLAIN:
+            key += (cls, item.hex() if cls is float else item)
+        elif cls is tuple or cls is list or cls is dict or _is_named_tuple(cls):
+            key += (cls, tuple(item) if cls is dict else len(item))
+            if not _describe(item.values() if cls is dict else item, key, tensors):
+                return False
+        else:
+            return False
+    return True
 
 
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_make")
 
 
-def _rebuild(nest: Any, convert: Callable[[Any, Any], Any], context: Any) -> Any:
+def _is_plain_nest(nest: Any) -> bool:
     cls = type(nest)
-    if cls is tuple or cls is list:
-        return cls([convert(item, context) for item in nest])
-    if cls is dict:
-        return {name: convert(item, context) for name, item in nest.items()}
-    return cls._make([convert(item, context) for item in nest]) if _is_named_tuple(cls) else nest
+    if cls in (tuple, list, dict) or _is_named_tuple(cls):
+        return all(map(_is_plain_nest, nest.values() if cls is dict else nest))
+    return nest is None or isinstance(nest, tf.Tensor)
 
 
-def _hollow(nest: Any, indices: Iterator[int]) -> Any:
-    return _Slot(next(indices)) if type(nest) in (_tf.EagerTensor, np.ndarray) else _rebuild(nest, _hollow, indices)
-
-
-def _fill(layout: Any, tensors: Any) -> Any:
-    return tensors[layout] if type(layout) is _Slot else _rebuild(layout, _fill, tensors)
-
-
-def _can_fill(layout: Any) -> bool:
-    blanks = [None] * len(tf.nest.flatten(layout))
-    return all(leaf is None for leaf in tf.nest.flatten(_fill(layout, blanks)))
+def _builder(nest: Any, position_of: Callable[[Any], int | None]) -> Callable[[Any], Any]:
+    """A function that makes a nest like this one from a list of tensors. `tf.nest` takes far longer."""
+    cls = type(nest)
+    if not (cls in (tuple, list, dict) or _is_named_tuple(cls)):
+        position = position_of(nest)
+        return (lambda _: nest) if position is None else operator.itemgetter(position)
+    parts = [_builder(item, position_of) for item in (nest.values() if cls is dict else nest)]
+    names = list(nest) if cls is dict else []
+    make = (lambda values: dict(zip(names, values, strict=True))) if cls is dict else getattr(cls, "_make", cls)
+    return lambda tensors: make([part(tensors) for part in parts])
 
 
 def _as_tensor(leaf: Any, types: Any) -> Any:

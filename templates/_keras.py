@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
@@ -219,29 +220,32 @@ class _WatchedCallContext(wrapt.ObjectProxy):
         self._self_notify(layer)
         return self.__wrapped__.enter(layer, *args, **kwargs)
 
-    def innermost_layer(self) -> Any:
-        return self.layer
-
 
 def watch_layers(notify: Callable[[Any], None]) -> Any:
     """Has this thread's layer calls reported to `notify`, and returns the layer now running."""
     running = None
-    if state := sys.modules.get(_KERAS_3_STATE):
-        scopes = getattr(state.GLOBAL_STATE_TRACKER, "name_scope_stack", None)
+    keras_3, keras_2 = _states(len(sys.modules))
+    if keras_3:
+        scopes = vars(keras_3.GLOBAL_STATE_TRACKER).get("name_scope_stack")
         if type(scopes) is not _WatchedNameScopes:
-            scopes = state.GLOBAL_STATE_TRACKER.name_scope_stack = _WatchedNameScopes(scopes or [])
+            scopes = keras_3.GLOBAL_STATE_TRACKER.name_scope_stack = _WatchedNameScopes(scopes or [])
             scopes._self_notify = notify
         if scopes:
             running = scopes.innermost_layer()
-    for name in _KERAS_2_STATES:
-        if state := sys.modules.get(name):
-            context = state.call_context()
-            if type(context) is not _WatchedCallContext:
-                context = state._call_context.call_context = _WatchedCallContext(context)
-                context._self_notify = notify
-            if context.in_call:
-                running = context.innermost_layer()
+    for state in keras_2:
+        context = vars(state._call_context).get("call_context")
+        if type(context) is not _WatchedCallContext:
+            context = state._call_context.call_context = _WatchedCallContext(state.call_context())
+            context._self_notify = notify
+        if context.__wrapped__.in_call:
+            running = context.layer
     return running
+
+
+@functools.lru_cache(maxsize=1)
+def _states(modules_imported: int) -> tuple[Any, list[Any]]:
+    """The modules in which the Keras versions in use keep their state."""
+    return sys.modules.get(_KERAS_3_STATE), [sys.modules[name] for name in _KERAS_2_STATES if name in sys.modules]
 
 
 def forget_cached_scopes(layer: Any) -> None:

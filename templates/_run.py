@@ -31,7 +31,7 @@ def run(
     values: dict[int, Callable[[], Any]] | None = None,
 ) -> Any:
     store: Store = template._store
-    graph, scopes = _tf.default_graph(), _tf.thread_scopes()
+    graph, scopes, is_eager = _tf.thread_state()
     outer_call, outer_creators, thread_graph = running.call, graph._variable_creator_stack, graph._thread_local
     outer_scope, outer_opened = scopes.current_scope, scopes.variable_scopes_count
 
@@ -45,7 +45,6 @@ def run(
     parent = call.parent
     if parent and parent.stand_ins and store in parent.stand_ins:
         return parent.stand_ins[store](*args, **kwargs)
-    is_eager = _tf.executing_eagerly()
     if store.graph or not is_eager:
         _check_graph(store)
     host = _keras.watch_layers(_losses.note_layer) if parent is None else None

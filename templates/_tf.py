@@ -9,6 +9,7 @@ import enum
 import operator
 import re
 import sys
+import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, core, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, variable_scope
 from tensorflow.python.trackable import base as trackable
@@ -40,9 +41,9 @@ Trackable = trackable.Trackable
 
 # The public forms of these cost as much again as the work that they do.
 EagerTensor = ops.EagerTensor
-default_graph = ops.get_default_graph
-eager_context = context.context
+default_graph = ops._default_graph_stack.get_default
 executing_eagerly = context.executing_eagerly
+dtype_number, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple
 
 # Whether no tape or forward accumulator is watching.
 nothing_records = pywrap_tfe.TFE_Py_TapeSetIsEmpty
@@ -52,7 +53,26 @@ FuncGraph = tf.__internal__.FuncGraph
 # `tf.variable_creator_scope` can neither outrank later creators nor leave one out.
 OUR_PRIORITY = 1000
 _FUNCTION_PRIORITY = 50
-_OPAQUE_DTYPES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
+_functions_run_eagerly = tf.config.functions_run_eagerly
+
+
+class _LastEagerGraph(threading.local):
+    graph: tf.Graph | None = None
+    scopes: Any = None
+
+
+_last = _LastEagerGraph()
+
+
+def thread_state() -> tuple[tf.Graph, Any, bool]:
+    """The default graph, its variable scopes, and whether execution is eager."""
+    graph = default_graph()
+    if graph is _last.graph and context._context._thread_local_data.is_eager:
+        return graph, _last.scopes, True
+    scopes, is_eager = thread_scopes(), executing_eagerly()
+    if is_eager and not graph.building_function:
+        _last.graph, _last.scopes = graph, scopes
+    return graph, scopes, is_eager
 
 
 def enclosing_graphs() -> list[tf.Graph]:
@@ -124,25 +144,34 @@ def set_initializer(variable: tf.Variable, assignment: Any) -> None:
     variable._initializer_op = assignment.op
 
 
-def dtype_and_shape(tensor: Any, opaque: type[Exception]) -> tuple[int, tuple[int, ...]]:
-    """`.dtype` and `.shape` build objects that are slow to hash."""
-    dtype = tensor._datatype_enum()
-    if dtype in _OPAQUE_DTYPES:
-        raise opaque
-    return dtype, tensor._shape_tuple()
+def plain_eager_device() -> str | None:
+    """The device scope, "" for none; None in a trace, under a strategy or if functions run eagerly."""
+    eager = context.context_safe()._thread_local_data
+    is_plain = eager.is_eager and not (default_graph()._distribution_strategy_stack or _functions_run_eagerly())
+    return eager.device_name if is_plain else None
 
 
-def direct_call(function: Any, output_count: int) -> Callable[[list[Any]], Any] | None:
+def direct_call(function: Any, dtypes: list[tf.DType], uses_xla: bool) -> Callable[[list[Any]], Any] | None:
     """Runs a concrete function as one op, without the argument checks that are most of its cost."""
     if function.graph.deferred_external_captures:
         return None
-    name, captures = function.name, list(function.captured_inputs)
+    name, captures, eager = function.name, list(function.captured_inputs), context.context()
+    options = eager.function_call_options
+    attributes = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
+    on_one_cpu = all(device.device_type == "CPU" for device in tf.config.list_logical_devices()) and all(
+        placed.device.endswith("localhost/replica:0/task:0/device:CPU:0") for placed in captures
+    )
+    if uses_xla or eager.device_name or not on_one_cpu:
+        return lambda inputs: execute.execute(name, len(dtypes), inputs + captures, attributes, eager)
+    # This op keeps the function ready between calls. It neither compiles nor chooses a device.
+    attributes += ("Tout", [dtype.as_datatype_enum for dtype in dtypes], "f", name, "config", "")
+    fast_path = pywrap_tfe.TFE_Py_FastPathExecute
 
     def call(inputs: list[Any]) -> Any:
-        eager = context.context()
-        options = eager.function_call_options
-        attributes = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
-        return execute.execute(name, output_count, inputs + captures, attributes, eager)
+        try:
+            return fast_path(eager, "StatefulPartitionedCall", None, inputs + captures, *attributes)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
 
     return call
 
