@@ -21,6 +21,9 @@ from ._tf import Role
 if TYPE_CHECKING:
     from ._scopes import Scope
 
+# What `with_values` puts in place of variables, by their ids.
+Values = dict[int, Callable[[], Any]]
+
 # How many objects are looked at before a call. The walk goes on later if it has to.
 _STEPS_BEFORE_FIRST_CALL = 2000
 _STEPS_BEFORE_LATER_CALLS = 200
@@ -52,15 +55,13 @@ def _stop_building() -> None:
 class Call:
     # Most calls change none of these, and setting each would cost more than the rest of entering.
     frame: FrameType | None = None
-    scopes: Any = None
+    parent: Call | None = None
     is_first = False
     # Whether its parent runs in another thread, as for a replica.
     is_threads_first = False
     is_scratching = False
     # While `once` runs its factory: what it has made, and under which objects.
     factory_made: list[tuple[Entry, Any]] | None = None
-    # What `with_values` puts in place of variables, by their ids.
-    values: dict[int, Callable[[], Any]] | None = None
     stand_ins: dict[Store, Any] | None = None
     # Whether the Keras layer that called the template is frozen.
     is_frozen = False
@@ -74,12 +75,19 @@ class Call:
     losses: tuple[Any, ...] = ()
     notes: dict[Hashable, Any] | None = None
 
-    def __init__(self, store: Store, roots: tuple[Any, ...], parent: Call | None) -> None:
+    def __init__(self, store: Store, roots: tuple[Any, ...], scopes: Any = None, values: Values | None = None) -> None:
         self.store = store
         # The function, its arguments and its keyword arguments.
         self.roots = roots
-        self.parent = parent
+        self.scopes = scopes
+        self.values = values
         self.counts: dict[Hashable, int] = {}
+
+    def inherit(self, parent: Call, in_same_thread: bool) -> None:
+        self.parent, self.is_threads_first = parent, not in_same_thread
+        self.stand_ins, self.is_frozen = parent.stand_ins, parent.is_frozen
+        if parent.values:
+            self.values = {**parent.values, **(self.values or {})}
 
     @property
     def scope(self) -> Scope:

@@ -30,7 +30,7 @@ class Published:
         keys = [tf.compat.v1.GraphKeys.GLOBAL_VARIABLES] if keys is None else list(keys)
         keys += [tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES] if variable.trainable else []
         for key in dict.fromkeys(keys):
-            if not tf.compat.v1.executing_eagerly_outside_functions():
+            if not _tf.is_eager_outside_functions():
                 # TensorFlow has added it already.
                 self._additions[id(variable)] += [(items, variable) for items in _collections(key)]
             elif eagerly_too:
@@ -50,7 +50,7 @@ class Published:
         for items in _collections(key):
             items.append(item)
             self._additions[id(variable)].append((items, item))
-        if not self._finalizer and tf.compat.v1.executing_eagerly_outside_functions():
+        if not self._finalizer and _tf.is_eager_outside_functions():
             # The eager collections last as long as the process; a dropped template's variables should not.
             self._finalizer = weakref.finalize(self, _remove, self._additions)
 

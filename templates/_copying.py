@@ -25,6 +25,7 @@ def reduce(template: Any) -> tuple[Any, ...]:
     store: Store = template._store
     owned = Reach([template.func], through_code=False)
     everything = Reach([template.func]).everything()
+    stand_ins = store.stand_ins() if store.stand_ins else {}
     state = {
         "format": _FORMAT,
         "function": _portable(template.func),
@@ -33,9 +34,9 @@ def reduce(template: Any) -> tuple[Any, ...]:
         "store": _store_state(store, owned, Reach([template.func])),
         # The copy's function still refers to the original's templates, so their copies must stand in.
         "stand_ins": [
-            (*_position(original, everything), store.stand_ins().get(original._store, original))
+            (*_position(original, everything), stand_ins.get(original._store, original))
             for original in everything
-            if _is_template(original) and _is_listed(store.stand_ins().get(original._store, original), store)
+            if _is_template(original) and _is_listed(stand_ins.get(original._store, original), store)
         ],
     }
     return blank, (type(template), store.name), state
@@ -153,7 +154,7 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
             for index, variable in enumerate(_keras.variables_of(holder)):
                 in_keras.setdefault(id(variable), (holder, index))
     inner_numbers = {child: number for number, child in enumerate(inner)}
-    scope = store.scope
+    scope = store.scope if store.has_scope else None
     return {
         "name": store.name,
         "built": store.built,
@@ -234,7 +235,7 @@ def _fill_store(store: Store, state: dict[str, Any]) -> None:
     store.by_name.update({name: entries[number] for name, number in state["by_name"].items()})
     store.by_place.update({key: entries[number] for key, number in state["by_place"].items()})
     for name, entry in store.by_name.items():
-        store.published.add_name(entry.value, store.scope.names.variables, name, entry.value)  # type: ignore[union-attr]
+        store.published.add_name(entry.value, store.scope.names.variables, name, entry.value)
     store.paths.numbered.update(state["numbered"])
     store.unpickled = {entry.path for entry in entries if entry.is_variable} - {entry.path for entry in store.by_name.values()}
     store.meets_objects, store.built = True, state["built"]

@@ -43,7 +43,11 @@ def outside_traces(*ours: tuple[int, _tf.Creator]) -> Iterator[None]:
 def create(call: Call, entry: Entry, next_creator: _tf.Creator, options: dict[str, Any]) -> tf.Variable:
     initial = options["initial_value"]
     if _tf.executing_eagerly():
-        return _construct(options, initial)
+        lasting = _tf.lasting_creators(graph := _tf.default_graph())
+        if len(lasting) + 1 < len(_tf.creators_of(graph)):
+            return _construct(options, initial)
+        with creators(lasting):
+            return next_creator(**options)
     if callable(initial):
         # Most callables use nothing from the trace, and then they should leave nothing in it.
         with contextlib.suppress(Exception):

@@ -16,6 +16,7 @@ from ._call import Call, current_call, running
 from ._creation import outside_traces
 from ._errors import TemplateError
 from ._identity import Request, kind_of
+from ._names import replay
 from ._starting_values import guard
 from ._store import Entry
 
@@ -51,6 +52,11 @@ def get_variable(
     """
     call = running.call or current_call("get_variable")
     scope = call.scopes.current_scope
+    variable = replay(call, scope, name, shape, dtype, initializer, None, sys._getframe(1))
+    if variable is not None:
+        return variable
+    if not isinstance(name, str):
+        raise call.refuse(f"a variable's name must be a string, as in get_variable('w', [3]); got {name!r}.")
     return scope.get_variable(None, name, shape, dtype, initializer, regularizer, None, trainable, constraint=constraint)
 
 

@@ -59,7 +59,7 @@ class _Loading:
     def _choose_prefix(self, paths: list[str]) -> str:
         """The template's scope, its name or nothing: the first under which most of `paths` are saved."""
         store = self._store
-        names = [store.scope.name if store.scope else "", store.unique_name, store.name]
+        names = [store.scope.name if store.has_scope else "", store.unique_name, store.name]
         candidates = [f"{name}/" for name in names if name] + [""]
 
         def matches(prefix: str) -> tuple[int, bool]:

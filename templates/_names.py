@@ -38,13 +38,24 @@ class Names:
         self.claims: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
         self.next_numbers: dict[str, int] = {}
 
-    def release(self, store: Store) -> None:
-        assert store.scope is not None
-        self.claims.pop(store.scope.name, None)
+    def release(self, scope_name: str) -> None:
+        self.claims.pop(scope_name, None)
         self.next_numbers.clear()
 
 
-def count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
+def replay(call: Call, scope: Scope, name: str, shape: Any, dtype: Any, initializer: Any, reuse: Any, frame: FrameType) -> Any:
+    """The variable, if the same request has been checked before; otherwise None."""
+    entry = call.store.by_name.get(name := f"{scope.prefix}{name}")
+    asked = (type(shape), shape, scope._dtype if dtype is None else dtype, type(initializer))
+    if entry is None or entry.asked != asked or scope._custom_getter or call.is_scratching:
+        return None
+    if name in call.counts or has_marks(frame, call.frame):
+        _count_name(call, name, reuse or scope._reuse, frame)
+    call.counts[name] = 1
+    return entry.value if call.values is None else call.substitute(entry.value)
+
+
+def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
     """Notes a use of a name, and refuses a second one without reuse."""
     if has_marks(frame, call.frame):
         sites, _, marks = follow(frame, call.frame)
@@ -109,7 +120,7 @@ class NamedRequests(_tf.VariableStore):
         if entry and entry.keeper and layer is not None and layer is not entry.keeper() and reuse is not True:
             # A second layer from outside, with the first one's name.
             return _construct(functools.partial(make, call, Entry(None, call.where(frame)), shape), options)
-        count_name(call, name, reuse, frame)
+        _count_name(call, name, reuse, frame)
         if entry is None:
             with store.lock:
                 entry = store.by_name.get(name) or self._record(reuse, layer, options, frame)
@@ -132,7 +143,6 @@ class NamedRequests(_tf.VariableStore):
 
     def _record(self, reuse: Any, layer: Any, options: dict[str, Any], frame: FrameType) -> Entry:
         call, store, table, name = self._call, self._call.store, self._scope.names.variables, options["name"]
-        assert store.scope is not None
         path = name.removeprefix(store.scope.prefix)
         entry = Entry(table.get(name), call.where(frame), is_kept=layer is not None or call.factory_made is not None)
         if entry.value is not None:
@@ -158,7 +168,8 @@ class NamedRequests(_tf.VariableStore):
             entry.regularizer = _resolve("regularizers", options.get("regularizer"))
             entry.maker = call
             _construct(functools.partial(self._make, entry, options), options)
-            call.note_functions([entry], follow(frame, call.frame)[2])
+            if has_marks(frame, call.frame):
+                call.note_functions([entry], follow(frame, call.frame)[2])
             entry.maker = None
         if entry.path:
             store.add(entry)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import tensorflow as tf
 
 from . import _keras, _losses, _tf
-from ._call import Call, running
+from ._call import Call, Values, running
 from ._creation import creators
 from ._errors import TemplateError, refusal
 from ._identity import kind_of
@@ -28,68 +27,43 @@ def run(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    values: dict[int, Callable[[], Any]] | None = None,
+    values: Values | None = None,
 ) -> Any:
     store: Store = template._store
-    graph, scopes, is_eager = _tf.thread_state()
-    outer_call, outer_creators, thread_graph = running.call, graph._variable_creator_stack, graph._thread_local
+    creators, scopes, is_eager = _tf.thread_state()
+    outer_call, outer_creators = running.call, creators._variable_creator_stack
     outer_scope, outer_opened = scopes.current_scope, scopes.variable_scopes_count
-
-    call = Call(store, (function, args, kwargs), outer_call)
-    others = outer_creators
+    call = Call(store, (function, args, kwargs), scopes, values)
+    others, parent, host = outer_creators, outer_call, None
     if others and others[-1][0] == _tf.OUR_PRIORITY:
-        others = others[:-1]
-        if outer_call is None:
-            # A replica's thread has a copy of the creators, and so knows its parent.
-            call.parent, call.is_threads_first = outer_creators[-1][1].args[0], True  # type: ignore[attr-defined]
-    parent = call.parent
-    if parent and parent.stand_ins and store in parent.stand_ins:
+        # A replica's thread has a copy of the creators, and so knows its parent.
+        *others, (_, parents_creator) = others
+        parent = parent or parents_creator.__self__
+    if parent is None:
+        host = _keras.watch_layers(_losses.note_layer)
+    elif parent.stand_ins and store in parent.stand_ins:
         return parent.stand_ins[store](*args, **kwargs)
     if store.graph or not is_eager:
         _check_graph(store)
-    host = _keras.watch_layers(_losses.note_layer) if parent is None else None
     try:
-        if not store.built:
-            _begin_first_call(call)
-        if store.meets_objects or call.is_first:
-            call.note_outside_objects()
-            if call.is_first and any(map(_builds_itself, call.outside_objects())):
-                call.wait_for_layers_to_build()
         if parent:
-            if store not in parent.store.children:
-                _list_in_parent(template, parent, outer_scope)
-            if outer_call:
-                outer_opened[store.scope._name] = 1  # type: ignore[union-attr]
-                outer_opened.note(store.scope._name)  # type: ignore[union-attr]
-            if parent.values:
-                values = {**parent.values, **(values or {})}
-            call.stand_ins, call.is_frozen = parent.stand_ins, parent.is_frozen
-        elif host is not None:
-            call.is_frozen = not host.trainable
-        if store.stand_ins is not dict:
-            call.stand_ins = {**store.stand_ins(), **(call.stand_ins or {})}
-        call.values, call.scopes, call.frame = values, scopes, sys._getframe()
-        running.call = call
-        scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()  # type: ignore[union-attr]
-        thread_graph._variable_creator_stack = [*others, (_tf.OUR_PRIORITY, functools.partial(creator, call))]
+            call.inherit(parent, in_same_thread=parent is outer_call)
+        if not store.built or store.meets_objects or host is not None:
+            _prepare(call, host)
+        if parent:
+            _tell_parent(template, call, outer_scope, outer_opened)
+        call.frame, running.call = sys._getframe(), call
+        scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()
+        creators._variable_creator_stack = [*others, (_tf.OUR_PRIORITY, MethodType(creator, call))]
         result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
-        if call.endings:
-            _finish(call)
-        if store.skippable and is_eager:
-            _check_nothing_skipped(call)
-        if call.layers or call.losses or store.has_losses:
-            _losses.collect(call, clear=host is not None)
-        if call.is_first:
-            _commit(call)
-        if parent and not is_eager and parent.store is not store:
-            marks = follow(call.frame, parent.frame)[2]
-            parent.note_functions((entry for _, entry in store.variables()), marks)
+        if call.endings or call.layers or call.losses or call.is_first or store.skippable or store.has_losses:
+            _conclude(call, host, is_eager)
     except BaseException:
         _abandon(call)
         raise
     finally:
         # No function is called here, so that Ctrl-C cannot come between these.
-        running.call, thread_graph._variable_creator_stack = outer_call, outer_creators
+        running.call, creators._variable_creator_stack = outer_call, outer_creators
         scopes.current_scope, scopes.variable_scopes_count = outer_scope, outer_opened
         call.frame = call.notes = None
     if host is not None:
@@ -97,13 +71,39 @@ def run(
     return result
 
 
+def _prepare(call: Call, host: Any) -> None:
+    store = call.store
+    if not store.built:
+        _begin_first_call(call)
+    if store.meets_objects or call.is_first:
+        call.note_outside_objects()
+        if call.is_first and any(map(_builds_itself, call.outside_objects())):
+            call.wait_for_layers_to_build()
+    if store.stand_ins:
+        call.stand_ins = {**store.stand_ins(), **(call.stand_ins or {})}
+    if host is not None:
+        call.is_frozen = not host.trainable
+
+
+def _conclude(call: Call, host: Any, is_eager: bool) -> None:
+    _finish(call)
+    if call.store.skippable and is_eager:
+        _check_nothing_skipped(call)
+    if call.layers or call.losses or call.store.has_losses:
+        _losses.collect(call, clear=host is not None)
+    if call.is_first:
+        _commit(call)
+
+
 def _trace(call: Call, caller: FrameType) -> Any:
     function, args, kwargs = call.roots
-    assert call.store.scope is not None
     with contextlib.ExitStack() as stack:
         if name := _tf.op_name(call.store.scope.name.rpartition("/")[2]):
             stack.enter_context(tf.name_scope(name))
         stack.enter_context(_keras.outside_shape_inference())
+        if call.parent and call.parent.store is not call.store:
+            marks = follow(call.frame, call.parent.frame)[2]
+            stack.callback(call.parent.note_functions, (entry for _, entry in call.store.variables()), marks)
         if call.store.graph and call.store.graph is not _tf.default_graph():
             # Layers build under `tf.init_scope`, where the outer graph's creators apply.
             ours = _tf.creators_of(_tf.default_graph())[-1]
@@ -124,7 +124,7 @@ def _check_graph(store: Store) -> None:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         with tf.init_scope():
             graph = _tf.default_graph()
-    if store.scope and graph is not store.graph:
+    if store.has_scope and graph is not store.graph:
         home = "in another graph" if store.graph and graph else "in a v1 graph" if store.graph else "eagerly"
         raise refusal(
             store.name, f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own."
@@ -137,7 +137,7 @@ def _begin_first_call(call: Call) -> None:
         call.is_first = not store.built
         if call.is_first:
             store.first_calls.add(call)
-            if store.scope is None:
+            if not store.has_scope:
                 open_scope(store)
 
 
@@ -175,12 +175,20 @@ def _abandon(call: Call) -> None:
         _end_first_call(call)
 
 
+def _tell_parent(template: Any, call: Call, outer_scope: Any, outer_opened: Any) -> None:
+    assert call.parent is not None
+    if call.store not in call.parent.store.children:
+        _list_in_parent(template, call.parent, outer_scope)
+    if not call.is_threads_first:
+        # The parent's numbered scopes must come out the same as when this one was opened.
+        outer_opened.note(call.store.scope.name, opened=True)
+
+
 def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
     store, family = template._store, parent.store
     with family.lock:
         if store is family or store in family.children:
             return
-        assert family.scope is not None
         base = getattr(outer_scope, "folder", "") + (store.unique_name or store.name)
         path = store.scope.name.removeprefix(family.scope.prefix)
         if store.scope.names is family.scope.names and store.scope.name.startswith(family.scope.prefix) and path not in family.members:

@@ -18,7 +18,8 @@ import tensorflow as tf
 
 from . import _tf
 from ._call import Call, running
-from ._names import Names, NamedRequests, count_name
+from ._errors import refusal
+from ._names import Names, NamedRequests, replay
 from ._places import follow
 from ._store import Store
 
@@ -57,12 +58,11 @@ class Scope(_tf.VariableScope):
         aggregation: Any = tf.VariableAggregation.NONE,
     ) -> Any:
         call = running.call
+        if call and custom_getter is None:
+            variable = replay(call, self, name, shape, dtype, initializer, reuse, sys._getframe(2))
+            if variable is not None:
+                return variable
         asked = (type(shape), shape, self._dtype if dtype is None else dtype, type(initializer))
-        if call and custom_getter is self._custom_getter is None and type(name) is str:
-            entry = call.store.by_name.get(full_name := self.prefix + name)
-            if entry and entry.asked == asked and not call.is_scratching:
-                count_name(call, full_name, reuse or self._reuse, sys._getframe(1))
-                return entry.value if call.values is None else call.substitute(entry.value)
         requests = NamedRequests(call or self._visit(), self, asked, None if call else tf.compat.v1.AUTO_REUSE)
         return super().get_variable(
             requests, name, shape, dtype, initializer, regularizer, reuse, trainable, collections, caching_device,
@@ -92,7 +92,7 @@ class Scope(_tf.VariableScope):
         store = self.owner()
         if store is None:
             raise ReferenceError(f"The template of variable scope {self.name!r} no longer exists.")
-        call = Call(store, (None, (), {}), None)
+        call = Call(store, (None, (), {}))
         call.is_first = not store.built
         return call
 
@@ -105,7 +105,7 @@ class Scope(_tf.VariableScope):
 def _adopt(scope: Any, store: Store, names: Names, reuse: Any) -> Scope:
     scope.__class__ = Scope
     scope.prefix = f"{scope.name}/" if scope.name else ""
-    scope.folder = scope.prefix.removeprefix(store.scope.prefix if store.scope else scope.prefix)
+    scope.folder = scope.prefix.removeprefix(store.scope.prefix if store.has_scope else scope.prefix)
     scope.names, scope.owner, scope._reuse = names, weakref.ref(store), reuse
     return scope
 
@@ -137,7 +137,8 @@ def _free_name(store: Store, outer: Any, names: Names, may_share: bool) -> str:
         name = prefix + store.unique_name
         claims = _unique_names if not isinstance(outer, Scope) and store.graph is None else {}
         if name in claims and gc.collect() >= 0 and name in claims:
-            raise Call(store, (), None).refuse(
+            raise refusal(
+                store.name,
                 f"another template has unique_name_={store.unique_name!r}. Call that one to share its variables, "
                 "or choose another name."
             )
@@ -166,7 +167,9 @@ class OpenedScopes(dict[str, int]):
     def _trail(self) -> list[str]:
         return []
 
-    def note(self, name: str) -> None:
+    def note(self, name: str, opened: bool = False) -> None:
+        if opened:
+            self[name] = 1
         self._trail.append(name)
 
     def __contains__(self, name: object) -> bool:

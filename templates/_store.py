@@ -92,13 +92,14 @@ class Pending(Protocol):
 class Store(Checkpointed):
     # Counts all that any store lists, so that a watcher can tell at once that nothing is new.
     additions = 0
+    # Opened by the first call, or by `create_scope_now_`.
+    scope: Scope
 
     def __init__(self, name: str, allow_new: bool, custom_getter: Any, unique_name: str | None) -> None:
         self.name = name
         self.allow_new = allow_new
         self.custom_getter = custom_getter
         self.unique_name = unique_name
-        self.scope: Scope | None = None
         # The v1 graph that has the variables; None if they are eager.
         self.graph: tf.Graph | None = None
         self.built = False
@@ -134,7 +135,11 @@ class Store(Checkpointed):
         # Paths from a pickle, whose places the code may have lost since.
         self.unpickled: set[str] = set()
         # For a copy: the copies to call in place of the original's children.
-        self.stand_ins: Callable[[], dict[Store, Any]] = dict
+        self.stand_ins: Callable[[], dict[Store, Any]] | None = None
+
+    @property
+    def has_scope(self) -> bool:
+        return "scope" in vars(self)
 
     def _reachable_parts(self) -> list[Any]:
         return [self.objects]
@@ -205,7 +210,7 @@ class Store(Checkpointed):
         for entry in dropped:
             if entry.value is entry.child and entry.child:
                 entry.child.roll_back()
-                entry.child.scope.names.release(entry.child)
+                entry.child.scope.names.release(entry.child.scope.name)
             if not entry.is_variable:
                 self.unbind_restored(entry)
         self.published.keep_only([entry.value for entry in entries - dropped])

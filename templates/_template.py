@@ -83,11 +83,11 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     @property
     def variable_scope(self) -> tf.compat.v1.VariableScope | None:
         """The scope of the template's variables; None until the first call opens it."""
-        return self._store.scope
+        return self._store.scope if self._store.has_scope else None
 
     @property
     def variable_scope_name(self) -> str | None:
-        scope = self._store.scope
+        scope = self.variable_scope
         return None if scope is None else scope.prefix.replace("//", "/")
 
     @property
@@ -204,7 +204,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         _hosts.load_variables(self._store, file)
 
     def _create_scope_now(self) -> None:
-        if self._store.scope is None:
+        if not self._store.has_scope:
             open_scope(self._store)
 
     def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:

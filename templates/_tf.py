@@ -43,6 +43,7 @@ Trackable = trackable.Trackable
 EagerTensor = ops.EagerTensor
 default_graph = ops._default_graph_stack.get_default
 executing_eagerly = context.executing_eagerly
+is_eager_outside_functions = ops.executing_eagerly_outside_functions
 dtype_number, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple
 
 # Whether no tape or forward accumulator is watching.
@@ -58,21 +59,22 @@ _functions_run_eagerly = tf.config.functions_run_eagerly
 
 class _LastEagerGraph(threading.local):
     graph: tf.Graph | None = None
-    scopes: Any = None
+    state: tuple[Any, Any, bool]
 
 
 _last = _LastEagerGraph()
 
 
-def thread_state() -> tuple[tf.Graph, Any, bool]:
-    """The default graph, its variable scopes, and whether execution is eager."""
+def thread_state() -> tuple[Any, Any, bool]:
+    """Where this thread keeps its creators and its variable scopes, and whether it executes eagerly."""
     graph = default_graph()
     if graph is _last.graph and context._context._thread_local_data.is_eager:
-        return graph, _last.scopes, True
-    scopes, is_eager = thread_scopes(), executing_eagerly()
-    if is_eager and not graph.building_function:
-        _last.graph, _last.scopes = graph, scopes
-    return graph, scopes, is_eager
+        return _last.state
+    creators_of(graph)  # Makes the list.
+    state = graph._thread_local, thread_scopes(), executing_eagerly()
+    if state[2] and not graph.building_function:
+        _last.graph, _last.state = graph, state
+    return state
 
 
 def enclosing_graphs() -> list[tf.Graph]:

@@ -118,7 +118,7 @@ def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any]
                 "every call. Load it once: once(lambda: tf.saved_model.load(path))."
             )
         entry.value = next_creator(**options)
-    elif store.graph is None and entry.path and not request.outside and store.scope:
+    elif store.graph is None and entry.path and not request.outside:
         with _tf.root_name_scope():
             make(call, entry, asked[0], next_creator, **{**options, "name": _tf.op_name(store.scope.prefix + entry.path)})
     else:
