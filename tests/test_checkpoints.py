@@ -192,7 +192,7 @@ def test_a_parent_module_sees_the_variables():
 
 
 def test_a_bijector_sees_the_variables():
-    tfp = pytest.importorskip("tensorflow_probability", reason="TensorFlow Probability has no release for this Keras")
+    tfp = pytest.importorskip("tensorflow_probability", reason="TensorFlow Probability needs Keras 2, which this environment lacks")
     net = template("net")(lambda x, units: (x @ get_variable("w", [1, units]), None))
     bijector = tfp.bijectors.RealNVP(num_masked=1, shift_and_log_scale_fn=net)
     bijector.forward(X)

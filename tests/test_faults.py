@@ -150,10 +150,12 @@ def test_an_interrupt_as_each_function_of_the_library_starts(stored, pending):
 @both_modes
 @pytest.mark.parametrize("options", [{}, {"compile": True}])
 def test_a_dropped_template_frees_its_variables(mode, options):
-    model = template(**options)(every_kind)
-    mode(model)(X), model(X)
-    variables = [weakref.ref(variable) for variable in model.variables]
-    del model
+    def use_and_drop():
+        model = template(**options)(every_kind)
+        mode(model)(X), model(X)
+        return [weakref.ref(variable) for variable in model.variables]
+
+    variables = use_and_drop()
     # TensorFlow takes a dropped graph apart over several collections.
     for _ in range(1 if mode is eagerly and not options else 4):
         gc.collect()
@@ -183,6 +185,6 @@ def test_memory_is_flat(options):
     model(X)
     tracemalloc.start()
     try:
-        assert -held_after(50) + held_after(1000) < 4000
+        assert -held_after(50) + held_after(3000) < 48_000  # Less than the smallest object for each call.
     finally:
         tracemalloc.stop()

@@ -1,0 +1,122 @@
+"""Each example runs, and prints what it claims."""
+
+import importlib
+import os
+import re
+import runpy
+import sys
+
+import pytest
+import tensorflow as tf
+from support import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name, printed",
+    [
+        ("auto_reuse.py", "plain function shares: False\ntemplate shares: True\n"),
+        ("two_towers.py", "net B has net A's weights: True\na clone has them: False\n"),
+        ("variable_per_name.py", "a True [2. 2.]\nb True [1. 1.]\n"),
+        ("same_name.py", "{'var1': 1.0, 'var1_1': 2.0}\n"),
+    ],
+)
+def test_short_examples(run, name, printed):
+    assert run(name) == printed
+
+
+def test_controller(run):
+    assert [line.partition(": ")[2] for line in run("controller.py").splitlines()] == ["3 weights, 3 with gradients"] * 9
+
+
+def test_char_rnn_beats_the_baseline_and_samples(run):
+    printed = run("char_rnn.py", "--steps", 80)
+    loss, baseline = map(float, re.findall(r"\d\.\d\d", printed)[:2])
+    assert loss < 0.85 * baseline
+    assert len(printed.partition("\n\n")[2]) > 300
+
+
+TEXT = "“Déjà vu”, said the café\u2019s owner.\n" + "A line of plain text.\n" * 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_char_rnn_reads_files_as_they_are_saved(tmp_path, encoding, newline):
+    file = tmp_path / "text.txt"
+    file.write_text(TEXT, encoding=encoding, newline=newline)
+    assert runpy.run_path(str(EXAMPLES / "char_rnn.py"))["read_text"](file) == TEXT
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [(None, "No such file"), (b"", "at least 1,000"), (TEXT.encode("cp1252"), "save it as UTF-8"), (TEXT.encode("utf-16"), "save it as UTF-8")],
+    ids=["missing", "empty", "cp1252", "utf-16"],
+)
+def test_char_rnn_refuses_what_it_cannot_use(run, tmp_path, capsys, content, message):
+    file = tmp_path / "text.txt"
+    if content is not None:
+        file.write_bytes(content)
+    with pytest.raises(SystemExit):
+        run("char_rnn.py", file)
+    assert message in capsys.readouterr().err
+
+
+def test_maml(run, tmp_path):
+    printed = run("maml.py", "--steps", 1500, "--plot", tmp_path / "fit.png")
+    before, after = map(float, re.findall(r"\d+\.\d\d", printed)[:2])
+    assert after < 0.6 * before
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_multi_worker():
+    lines = sorted(python(EXAMPLES / "multi_worker.py").splitlines())
+    assert lines == [f"worker {index}: slope 3.00, intercept -1.00" for index in range(2)]
+
+
+PROMPT = [36235, 39141, 18765, 1143, 326, 9061, 561, 530, 1110, 1716]
+GREEDY = [262, 749, 3665, 8217, 319, 262, 5440, 13, 198, 198, 464, 3644, 318, 257, 4572, 326, 460, 1620, 3716, 16765]
+
+
+@pytest.fixture
+def gpt2(monkeypatch):
+    monkeypatch.syspath_prepend(os.fspath(EXAMPLES))
+    return importlib.import_module("gpt2")
+
+
+@pytest.mark.gpt2
+@pytest.mark.parametrize("order", [1, -1], ids=["eager_first", "traced_first"])
+def test_gpt2_tokens(gpt2, order):
+    model, config = gpt2.load(gpt2.download())
+    for generate in [gpt2.generate, tf.function(gpt2.generate)][::order]:
+        assert generate(model, tf.constant(PROMPT), 20, config).numpy().tolist() == GREEDY
+
+
+@pytest.mark.gpt2
+def test_gpt2_from_a_folder(gpt2, run):
+    assert run("gpt2.py", "--folder", gpt2.download(), "--tokens", 8) == gpt2.PROMPT + " the most powerful machines on the planet.\n"
+
+
+@pytest.mark.gpt2
+def test_gpt2_keeps_no_second_copy_of_its_weights():
+    printed = python(
+        "-c",
+        "import gc, psutil, resource, tensorflow as tf, gpt2\n"
+        "folder, process = gpt2.download(), psutil.Process(); tf.ones(1); start = process.memory_info().rss\n"
+        "model, config = gpt2.load(folder); gpt2.generate(model, tf.constant([1]), 1, config); gc.collect()\n"
+        "size = sum(4 * variable.shape.num_elements() for variable in model.variables)\n"
+        "print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - start) / size, (process.memory_info().rss - start) / size)",
+        cwd=EXAMPLES,
+    )
+    peak, afterwards = map(float, printed.split())
+    assert peak < 2.3 and afterwards < 1.3, printed
