@@ -289,3 +289,18 @@ def _() -> list[Any]:
         return lambda: checkpoint.read(checkpoint.write(f"{folder.name}/state"))
 
     return [round_trip(make_template("ours", by_name(v1.get_variable, 200))), Peer(THEIRS, round_trip(their_template(200)))]
+
+
+def gpt2_token(in_trace: bool) -> list[Any]:
+    from examples import gpt2
+
+    ours, config = gpt2.load(gpt2.download())
+    theirs = v1.make_template("theirs", gpt2.transformer, config=config)
+    inputs = tf.constant([1]), [tf.zeros([2, config["n_head"], 20, 64])] * config["n_layer"]
+    ours(*inputs), theirs(*inputs)
+    wrap = tf.function if in_trace else lambda model: model
+    return [on(wrap(ours), *inputs), Peer(THEIRS, on(wrap(theirs), *inputs))]
+
+
+CASES["GPT-2, one token, eager"] = functools.partial(gpt2_token, False)
+CASES["GPT-2, one token, traced"] = functools.partial(gpt2_token, True)

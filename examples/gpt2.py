@@ -7,13 +7,14 @@ import argparse
 import json
 import os
 import pathlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import tensorflow as tf
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from templates import make_template
@@ -87,16 +88,30 @@ def download() -> pathlib.Path:
     return pathlib.Path(snapshot_download("openai-community/gpt2", allow_patterns=FILES))
 
 
+class Weights(Mapping[str, Any]):
+    """The file's arrays under the template's paths, read one at a time."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+        # Without the attention masks, which are computed here.
+        names = [name for name in file.keys() if not name.endswith((".attn.bias", ".attn.masked_bias"))]  # noqa: SIM118
+        self.names = {name.removeprefix("transformer.").replace(".", "/"): name for name in names}
+
+    def __getitem__(self, path: str) -> Any:
+        return self.file.get_tensor(self.names[path])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 def load(folder: pathlib.Path) -> tuple[Any, Config]:
     config = json.loads((folder / "config.json").read_bytes())
     model = make_template("gpt2", transformer, config=config)
-    arrays = {
-        name.removeprefix("transformer.").replace(".", "/"): array
-        for name, array in load_file(folder / "model.safetensors").items()
-        # The attention masks, which are computed here.
-        if not name.endswith((".attn.bias", ".attn.masked_bias"))
-    }
-    model.load(arrays)
+    with safe_open(folder / "model.safetensors", "numpy") as file:
+        model.load(Weights(file))
     return model, config
 
 
@@ -109,13 +124,13 @@ def main() -> None:
     folder = arguments.folder or download()
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         parser.error(f"{folder} lacks {', '.join(missing)}")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     model, config = load(folder)
     if not prompt or len(prompt) + arguments.tokens > config["n_positions"]:
         parser.error(f"the prompt must not be empty, and with the new tokens must fit in {config['n_positions']}")
     tokens = tf.function(generate)(model, tf.constant(prompt), arguments.tokens, config)
-    print(arguments.prompt + tokenizer.decode(tokens.numpy().tolist()))
+    print(arguments.prompt + tokenizer.decode_tokens(tokens.numpy().tolist()))
 
 
 if __name__ == "__main__":

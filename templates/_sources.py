@@ -55,7 +55,7 @@ def _snapshot(value: Any) -> Any:
     with tf.init_scope():
         if not tf.executing_eagerly():
             return np.array(value)
-        return tf.convert_to_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+        return tf.convert_to_tensor(value)
 
 
 def _from_checkpoint(template_name: str, path: pathlib.Path, prefixes: tuple[str, ...]) -> Saved:

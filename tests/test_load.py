@@ -45,7 +45,10 @@ def test_initializers_do_not_run_and_the_source_is_let_go():
     def fail(shape, dtype):
         raise AssertionError
 
-    model, array = template("model")(lambda: get_variable("w", [2], initializer=fail)), ONES.copy()
+    # TensorFlow could use the memory of an aligned array without copying it.
+    memory = np.ones(32, np.float32)
+    model = template("model")(lambda: get_variable("w", [2], initializer=fail))
+    array = memory[-memory.ctypes.data % 64 // 4 :][:2]
     model.load({"w": array})
     array += 1
     source = weakref.ref(array)
