@@ -61,10 +61,30 @@ class Code:
         op = instructions[bisect.bisect(instructions, frame.f_lasti, key=lambda op: op.offset) - 1]
         return op, nodes.get(op.offset, [])
 
+    def _one_of(self, twins: list[ast.AST], frame: FrameType) -> ast.AST:
+        """Python 3.10 gives equal lambdas on one line the same code. Tell them apart by their callers."""
+        source, arm, caller = self._index[0], None, frame.f_back
+        while len(twins) > 1 and caller:
+            code = describe(caller.f_code, caller.f_globals)
+            nodes = code._running(caller)[1] if code.is_library or code._index[0] is source else []
+            if code.is_library:
+                arms = {"".join(found) for node in nodes for found in _ARM.findall(ast.unparse(node))}
+                arm = arms.pop() if arm is None and len(arms) == 1 else arm
+            elif nodes and (nearest := source.nearest_under(code._one_of(nodes, caller), twins)):
+                twins = [nearest[arm == "false"]] if arm and len(nearest) == 2 else nearest
+                break
+            caller = caller.f_back
+        if len(twins) > 1:
+            raise TemplateError(
+                f"Python 3.10 cannot tell apart the equal lambdas at {_location(frame)}, and they make variables. "
+                "Put each in a statement of its own."
+            )
+        return twins[0]
+
     def site(self, frame: FrameType) -> Site:
         op, nodes = self._running(frame)
         if len(nodes) > 1:
-            return self._site_of(nodes[_arm_taken(frame, len(nodes))], frame)
+            return self._site_of(self._one_of(nodes, frame), frame)
         site = self._site_of(nodes[0], frame) if nodes else Site("", _location(frame))
         if is_call(op) and not nodes and not self.generated:
             code = frame.f_code
@@ -125,20 +145,6 @@ def remembered_source(function: Any) -> Iterator[None]:
 
 def _location(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _arm_taken(twin: FrameType, twins: int) -> int:
-    """Which of two equal lambdas runs, going by how TensorFlow's conditional called it."""
-    frame = twin.f_back
-    while twins == 2 and frame and (code := describe(frame.f_code, frame.f_globals)).is_library:
-        arms = {"".join(arm) for node in code._running(frame)[1] for arm in _ARM.findall(ast.unparse(node))}
-        if len(arms) == 1:
-            return int("false" in arms)
-        frame = frame.f_back
-    raise TemplateError(
-        f"Python 3.10 cannot tell apart the equal lambdas or comprehensions at {_location(twin)}, "
-        "and they make variables. Put each in a statement of its own."
-    )
 
 
 def _in_tensor_loop(call: ast.Call, source: Source) -> bool:

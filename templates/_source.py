@@ -53,6 +53,11 @@ class Source:
             node = self.parents[node]
             yield node
 
+    def nearest_under(self, outer: ast.AST, nodes: list[ast.AST]) -> list[ast.AST]:
+        chains = {node: list(self.ancestors(node)) for node in nodes}
+        depths = {node: chain.index(outer) for node, chain in chains.items() if outer in chain}
+        return [node for node, depth in depths.items() if depth == min(depths.values())]
+
     def describe(self, call: ast.Call) -> str:
         """Text that tells a call from all others in the file, and survives moving it."""
         if call not in self._descriptions:

@@ -7,10 +7,11 @@ import collections
 import importlib.util
 import itertools
 import os
+import sys
 
 import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from programs import Reference, Writer, programs
 
@@ -43,7 +44,7 @@ def imported(folder, text):
     file = folder / f"program{next(numbers)}.py"
     file.write_text(text)
     spec = importlib.util.spec_from_file_location(file.stem, file)
-    module = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -118,7 +119,7 @@ def test_generated_programs(tmp_path):
     counts = collections.Counter()
 
     @seed(int(os.environ.get("SEED", "0")))
-    @settings(max_examples=int(os.environ.get("PROGRAMS", "60")), deadline=None, database=None, phases=[Phase.generate] if os.environ.get("NOSHRINK") else list(Phase), suppress_health_check=list(HealthCheck))
+    @settings(max_examples=int(os.environ.get("PROGRAMS", "60")), deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(programs(), steps)
     def check(program, steps):
         run = Run(tmp_path, *program)
