@@ -180,7 +180,11 @@ def _() -> list[Any]:
 @case("an inline Keras layer")
 def _() -> list[Any]:
     ours = template("ours")(lambda x: keras.layers.Dense(32)(x))
-    return [on(ours), Peer("a new layer", lambda: keras.layers.Dense(32)(X)), Peer("a built layer", on(keras.layers.Dense(32)))]
+    return [
+        on(ours),
+        Peer("a new layer", lambda: keras.layers.Dense(32)(X)),
+        Peer("a built layer", on(keras.layers.Dense(32))),
+    ]
 
 
 @case("`as_layer` of the dense layer")
@@ -278,7 +282,10 @@ def _() -> list[Any]:
     ours(), theirs()
     arrays = {path: np.ones(2, np.float32) for path in ours.named_variables}
     pairs = list(zip(theirs.variables, arrays.values()))  # type: ignore[attr-defined]
-    return [on(ours.load, arrays), Peer("a loop of `assign`", lambda: [variable.assign(array) for variable, array in pairs])]
+    return [
+        on(ours.load, arrays),
+        Peer("a loop of `assign`", lambda: [variable.assign(array) for variable, array in pairs]),
+    ]
 
 
 @case("checkpoint of 200 variables, written and read")
@@ -288,7 +295,10 @@ def _() -> list[Any]:
         checkpoint, folder = tf.train.Checkpoint(model=model), tempfile.TemporaryDirectory()
         return lambda: checkpoint.read(checkpoint.write(f"{folder.name}/state"))
 
-    return [round_trip(make_template("ours", by_name(v1.get_variable, 200))), Peer(THEIRS, round_trip(their_template(200)))]
+    return [
+        round_trip(make_template("ours", by_name(v1.get_variable, 200))),
+        Peer(THEIRS, round_trip(their_template(200))),
+    ]
 
 
 def gpt2_token(in_trace: bool) -> list[Any]:

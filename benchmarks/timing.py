@@ -32,7 +32,9 @@ def compare(ours: Work, peers: list[Work]) -> list[tuple[float, float, float]]:
         rounds.append([_seconds_per_call(work, count) for work, count in zip(rivals, calls)])
     our_times, *their_times = zip(*rounds)
     median = statistics.median
-    return [(median(our_times), median(times), median(b / a for a, b in zip(our_times, times))) for times in their_times]
+    return [
+        (median(our_times), median(times), median(b / a for a, b in zip(our_times, times))) for times in their_times
+    ]
 
 
 def duration(seconds: float) -> str:

@@ -39,7 +39,9 @@ def char_rnn(ids: tf.Tensor, state: State, alphabet_size: int) -> tuple[tf.Tenso
         return time + 1, state, outputs.write(time, state[0])
 
     length = tf.shape(ids)[0]
-    _, state, outputs = tf.while_loop(lambda time, *_: time < length, step, (0, state, tf.TensorArray(tf.float32, length)))
+    _, state, outputs = tf.while_loop(
+        lambda time, *_: time < length, step, (0, state, tf.TensorArray(tf.float32, length))
+    )
     return dense(outputs.stack(), alphabet_size, "logits"), state
 
 
@@ -116,7 +118,9 @@ def main() -> None:
     windows = windows_of(held_out, np.arange(0, len(held_out) - WINDOW, WINDOW)[:1000])
     counts = np.bincount(training, minlength=len(alphabet)) + 1
     baseline = -np.log(counts / counts.sum())[windows[1:]].mean()
-    print(f"held-out loss {loss_on(windows, len(alphabet)):.2f}, unigram baseline {baseline:.2f} (nats per character)\n")
+    print(
+        f"held-out loss {loss_on(windows, len(alphabet)):.2f}, unigram baseline {baseline:.2f} (nats per character)\n"
+    )
     print("".join(map(chr, alphabet[sample(int(ids[0]), len(alphabet))])))
 
 

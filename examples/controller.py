@@ -35,7 +35,9 @@ class Controller:
 
         with v1.variable_scope("sequence_loop"):
             start = (0, tf.zeros([BATCH, output_size]), state)
-            return tf.while_loop(lambda time, *_: time < STEPS, body, start, parallel_iterations=32, swap_memory=True)[1]
+            return tf.while_loop(lambda time, *_: time < STEPS, body, start, parallel_iterations=32, swap_memory=True)[
+                1
+            ]
 
 
 class BuildsItsCellInTheStep(Controller):

@@ -30,7 +30,9 @@ def normalize(x: tf.Tensor, scope: str) -> tf.Tensor:
     with v1.variable_scope(scope):
         mean, variance = tf.nn.moments(x, [-1], keepdims=True)
         size = x.shape[-1:]
-        return (x - mean) * tf.math.rsqrt(variance + 1e-5) * v1.get_variable("weight", size) + v1.get_variable("bias", size)
+        return (x - mean) * tf.math.rsqrt(variance + 1e-5) * v1.get_variable("weight", size) + v1.get_variable(
+            "bias", size
+        )
 
 
 def linear(x: tf.Tensor, units: int, scope: str) -> tf.Tensor:
@@ -55,7 +57,9 @@ def transformer(tokens: tf.Tensor, cache: list[tf.Tensor], config: Config) -> tu
     width = config["n_embd"]
     embeddings = v1.get_variable("wte/weight", [config["vocab_size"], width])
     positions = tf.shape(cache[0])[2] + tf.range(tf.size(tokens))
-    x = tf.gather(embeddings, tokens) + tf.gather(v1.get_variable("wpe/weight", [config["n_positions"], width]), positions)
+    x = tf.gather(embeddings, tokens) + tf.gather(
+        v1.get_variable("wpe/weight", [config["n_positions"], width]), positions
+    )
     presents = []
     for index, past in enumerate(cache):
         with v1.variable_scope(f"h/{index}"):
@@ -80,7 +84,11 @@ def generate(model: Any, prompt: tf.Tensor, count: int, config: Config) -> tf.Te
         return token, cache, tf.concat([chosen, token], 0)
 
     start = (prompt, [tf.zeros([2, heads, 0, size])] * config["n_layer"], tf.zeros([0], tf.int32))
-    shapes = (tf.TensorShape([None]), [tf.TensorShape([2, heads, None, size])] * config["n_layer"], tf.TensorShape([None]))
+    shapes = (
+        tf.TensorShape([None]),
+        [tf.TensorShape([2, heads, None, size])] * config["n_layer"],
+        tf.TensorShape([None]),
+    )
     return tf.while_loop(lambda _, __, chosen: tf.size(chosen) < count, step, start, shape_invariants=shapes)[2]
 
 

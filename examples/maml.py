@@ -24,7 +24,9 @@ Function = Callable[[tf.Tensor], tf.Tensor]
 @template
 def network(x: tf.Tensor) -> tf.Tensor:
     for index, units in enumerate([40, 40, 1]):
-        x = x @ get_variable(f"w{index}", [x.shape[-1], units]) + get_variable(f"b{index}", [units], initializer="zeros")
+        x = x @ get_variable(f"w{index}", [x.shape[-1], units]) + get_variable(
+            f"b{index}", [units], initializer="zeros"
+        )
         x = tf.nn.relu(x) if units > 1 else x
     return x
 

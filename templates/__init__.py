@@ -3,8 +3,9 @@
 from ._cells import wrap_cell
 from ._decorators import make_template, template
 from ._errors import TemplateError
-from ._inside import get_variable, once, scratch
+from ._inside import get_variable, scratch
 from ._layers import as_layer
+from ._once import once
 from ._template import Template
 
 __all__ = [

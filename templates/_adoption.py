@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from . import _keras
+from ._owners import is_template
 from ._places import location
 from ._store import Entry, Store
 
 
 def adopt(store: Store, module: Any, folder: str = "") -> None:
+    weights: Sequence[tuple[tf.Variable, str, _keras.Weight | None]]
     if _keras.kind_of(type(module)):
         weights, parts = _keras.own_weights(module), _keras.sublayers(module)
-    elif isinstance(module, tf.Module) and not hasattr(module, "_store"):
+    elif isinstance(module, tf.Module) and not is_template(module):
         members = tf.nest.flatten([value for name, value in vars(module).items() if not name.startswith("_self_")])
         weights = [(member, member.name, None) for member in members if isinstance(member, tf.Variable)]
         parts = [member for member in members if isinstance(member, tf.Module)]

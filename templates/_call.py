@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from types import FrameType
@@ -93,6 +94,17 @@ class Call:
     def scope(self) -> Scope:
         return self.scopes.current_scope
 
+    @property
+    def instance(self) -> object:
+        """The `self` of the template's function, if that is a method."""
+        function = self.roots[0]
+        return getattr(getattr(function, "func", function), "__self__", None)
+
+    def start_entry(self, value: Any, frame: FrameType) -> Entry:
+        entry = Entry(value, self.where(frame), maker=self)
+        self.at_end(functools.partial(setattr, entry, "maker", None))
+        return entry
+
     def thread_is_foreign(self) -> bool:
         call = running.call
         while call and call is not self:
@@ -134,6 +146,11 @@ class Call:
             return id(owner) in self._outside.seen
         return self.is_from_once(owner) or owner in self._outside
 
+    def is_made_by_a_parent(self, owner: object) -> bool:
+        if self.parent is None or self.is_from_once(owner):
+            return False
+        return not self.parent.is_outside(owner) or self.parent.is_made_by_a_parent(owner)
+
     def is_from_once(self, owner: object) -> bool:
         objects = self.store.objects
         if objects and (self._kept is None or id(objects[-1]) not in self._kept.seen):
@@ -149,9 +166,11 @@ class Call:
             self._repetition = Repetition()
         chain = [self._repetition]
         for index, (role, frame, callee, depth) in reversed(list(enumerate(marks))):
-            if role is Role.LOOP or (role is Role.LAYER_CALL and depth):
-                # Keras 3 may run a layer's `call` twice, the first time to build what is in it.
-                chain.append(chain[-1].enter((frame, frame.f_lasti if role is Role.LOOP else 0), callee))
+            if role is Role.LOOP:
+                chain.append(chain[-1].enter((frame, frame.f_lasti), callee))
+            elif role is Role.LAYER_CALL and depth:
+                # Keras may run a layer's `call` twice, the first time to build what is in it.
+                chain.append(chain[-1].enter(frame, frame.f_lasti))
             elif role is Role.FUNCTION:
                 function = frame.f_locals["self"]
                 first_sites, start = self.store.functions.setdefault(function, (sites[depth:], {}))
@@ -197,11 +216,15 @@ class Call:
             "in all, make it before the loop, use tf.while_loop, or call another template in the loop."
         )
 
-    def refuse_recomputation(self, what: str, frame: FrameType) -> TemplateError:
-        return self.refuse(
-            f"{what} at {self.where(frame)} is made under tf.recompute_grad, which runs the function again after the "
-            "template has returned. Make that function a template too: tf.recompute_grad(template('name')(function))."
-        )
+    def check_marks(self, marks: list[Mark], what: str, frame: FrameType, is_reused: bool = False) -> None:
+        for mark in marks:
+            if mark.role is Role.CONVERTED_LOOP and not is_reused:
+                raise self.refuse_converted_loop(what, frame)
+            if mark.role is Role.RECOMPUTATION:
+                raise self.refuse(
+                    f"{what} at {self.where(frame)} is made under tf.recompute_grad, which runs the function again "
+                    "after the template has returned. Make that function a template too."
+                )
 
     def check_new(self, what: str, where: str, is_named: bool) -> None:
         """Rule 5, for something trainable that this call is about to record."""
@@ -216,7 +239,8 @@ class Call:
             )
         recorded = [f"\n  {path} at {entry.where}" for path, entry in list(self.store.members.items())[:10]]
         raise self.refuse(
-            f"{what} at {where} is new: the first call did not make it. That call recorded:{''.join(recorded) or ' nothing'}\n"
+            f"{what} at {where} is new: the first call did not make it. That call recorded:"
+            f"{''.join(recorded) or ' nothing'}\n"
             "Make it in the first call (build(...) traces both sides of a tf.cond), "
             "or name it and pass allow_new=True to the template."
         )

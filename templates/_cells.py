@@ -10,9 +10,9 @@ import tensorflow as tf
 from . import _keras
 from ._adoption import adopt
 from ._errors import refusal
-from ._inside import unconverted
 from ._run import run
 from ._template import Template, check_arguments
+from ._tf import unconverted
 
 
 @unconverted
@@ -30,7 +30,7 @@ def wrap_cell(cell: Any, name: str | None = None, *, state_size: Any = None, out
         name = cell.__name__.strip("<>") if hasattr(cell, "__name__") else _keras.label(cell, None)[0]
     check_arguments(name, cell)
     wrapped = Cell(name, cell)
-    vars(wrapped)["_sizes"] = (state_size, output_size)
+    wrapped.__dict__["_sizes"] = (state_size, output_size)
     adopt(wrapped._store, cell)
     return wrapped
 
@@ -114,7 +114,7 @@ class Cell(Template[..., Any]):
             raise refusal(self.name, "a clone would share the cell's own weights. Wrap a new cell instead.")
         twin = super().clone()
         if isinstance(self._func, Template):
-            vars(twin)["_func"] = self._func.clone()
+            twin.__dict__["_func"] = self._func.clone()
         return twin
 
     def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:
@@ -122,6 +122,6 @@ class Cell(Template[..., Any]):
         if has_dropout and getattr(host, "cell", None) is self:
             raise refusal(
                 self.name,
-                "keras.layers.RNN renews dropout masks only in cells of its own classes. Give it the Keras cell itself.",
+                "keras.layers.RNN renews dropout masks only in cells of its own. Give it the Keras cell itself.",
             )
         super()._join_layer(host, losses)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from . import _keras, _tf
 from ._errors import refusal
-from ._reach import Reach
+from ._reach import CODE, Reach
 
 if TYPE_CHECKING:
     from ._paths import Paths
@@ -102,7 +102,7 @@ class DeferredRestore:
 
     def bind(self, entry: Entry) -> None:
         for path, trackable in _trackables(entry).items():
-            self._bound[path] = self._waiting.pop(path, None) or self._bound.get(path, [])
+            self._bound[path] = self._waiting.pop(path, []) or self._bound.get(path, [])
             trackable._maybe_initialize_trackable()
             for position in reversed(self._bound.pop(path) if entry.is_variable else self._bound[path]):
                 if entry.is_restored:
@@ -132,6 +132,6 @@ def _trackables(entry: Entry) -> dict[str, Any]:
     if isinstance(entry.value, _tf.Trackable) and not _keras.kind_of(type(entry.value)):
         return {entry.path: entry.value}
     # Its variables have paths of their own. That leaves what it holds besides: lookup tables.
-    parts = Reach([entry.value], through_code=False).everything()
+    parts = Reach([entry.value], without=CODE).everything()
     resources = [part for part in parts if issubclass(type(part), tf.saved_model.experimental.TrackableResource)]
     return {f"{entry.path}/resource_{index}": resource for index, resource in enumerate(resources)}

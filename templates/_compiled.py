@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from . import _keras, _losses, _tf
 from ._call import running
-from ._inside import unconverted
 from ._run import run
 from ._store import Store
 from ._template import Template
+from ._tf import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,9 @@ class Compiled(Template[P, R]):
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         super()._attach(func, store)
-        vars(self).update(_graphs={}, _general=self._function(lambda *args, **kwargs: (args, kwargs)), _is_full=False)
+        self.__dict__.update(
+            _graphs={}, _general=self._function(lambda *args, **kwargs: (args, kwargs)), _is_full=False
+        )
 
     def _function(self, arguments: Callable[..., Any]) -> Any:
         @unconverted
@@ -62,7 +64,7 @@ class Compiled(Template[P, R]):
 
     def _execute(self, device: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors: list[Any] = []
-        key: list[Hashable] = [device]
+        key: list[Any] = [device]
         if device is not None and _describe((args, kwargs) if kwargs else args, key, tensors):
             signature = (bool(kwargs), *key)
             graph = self._graphs.get(signature) or self._trace(signature, args, kwargs, tensors)
@@ -86,7 +88,7 @@ class Compiled(Template[P, R]):
 
     def _run_uncompiled(self, args: Any, kwargs: Any) -> Any:
         if not self._is_full:
-            vars(self)["_is_full"] = True
+            self.__dict__["_is_full"] = True
             logging.getLogger(__package__).warning(
                 "Template %r has been compiled for %d kinds of arguments, and runs further kinds uncompiled. "
                 "Pad inputs to a few shapes, and pass numbers that change as tensors.",
@@ -117,7 +119,7 @@ class _Graph:
         return self._function(*tensors)
 
 
-def _describe(items: Any, key: list[Hashable], tensors: list[Any]) -> bool:
+def _describe(items: Any, key: list[Any], tensors: list[Any]) -> bool:
     """Adds what a graph depends on to `key`, and its inputs to `tensors`. False if only `tf.function` can tell."""
     for item in items:
         cls = type(item)

@@ -14,7 +14,7 @@ from ._errors import refusal
 def config_of(template: Any) -> dict[str, Any]:
     function, bound = template.func, {}
     if type(function) is functools.partial and not function.args:
-        function, bound = function.func, function.keywords
+        bound, function = function.keywords, function.func
     store = template._store
     return {
         "name": store.name,

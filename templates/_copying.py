@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from . import _keras
 from ._errors import TemplateError, refusal
-from ._reach import Reach
+from ._owners import is_template
+from ._reach import CODE, Reach
 from ._scopes import open_scope
 from ._starting_values import guard
 from ._store import Entry, Store
@@ -23,7 +24,7 @@ _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom
 
 def reduce(template: Any) -> tuple[Any, ...]:
     store: Store = template._store
-    owned = Reach([template.func], through_code=False)
+    owned = Reach([template.func], without=CODE)
     everything = Reach([template.func]).everything()
     stand_ins = store.stand_ins() if store.stand_ins else {}
     state = {
@@ -36,7 +37,7 @@ def reduce(template: Any) -> tuple[Any, ...]:
         "stand_ins": [
             (*_position(original, everything), stand_ins.get(original._store, original))
             for original in everything
-            if _is_template(original) and _is_listed(stand_ins.get(original._store, original), store)
+            if is_template(original) and _is_listed(stand_ins.get(original._store, original), store)
         ],
     }
     return blank, (type(template), store.name), state
@@ -102,10 +103,6 @@ def find_function(module: str, qualified_name: str) -> Any:
     return found.func if type(found) is functools.partial else found
 
 
-def _is_template(item: Any) -> bool:
-    return hasattr(type(item), "_COPIED") and "_store" in vars(item)
-
-
 def _is_listed(template: Any, root: Store) -> bool:
     stores = [root]
     for store in stores:
@@ -114,12 +111,12 @@ def _is_listed(template: Any, root: Store) -> bool:
 
 
 def _position(template: Any, everything: list[Any]) -> tuple[str, int, int]:
-    peers = [item for item in everything if _is_template(item) and item.name == template.name]
+    peers = [item for item in everything if is_template(item) and item.name == template.name]
     return template.name, peers.index(template), len(peers)
 
 
 def _find_originals(template: Any, stand_ins: list[tuple[str, int, int, Any]]) -> dict[Store, Any]:
-    templates = list(filter(_is_template, Reach([template.func]).everything()))
+    templates = list(filter(is_template, Reach([template.func]).everything()))
     found = {}
     for name, index, count, copy in stand_ins:
         peers = [item for item in templates if item.name == name]
@@ -136,18 +133,23 @@ def _find_originals(template: Any, stand_ins: list[tuple[str, int, int, Any]]) -
 
 def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
     if store.graph:
-        raise refusal(store.name, "the values of a v1 graph are in its session. Save them with tf.compat.v1.train.Saver.")
+        raise refusal(
+            store.name, "the values of a v1 graph are in its session. Save them with tf.compat.v1.train.Saver."
+        )
     if not store.built and store.waiting():
-        raise refusal(store.name, "saved values are waiting for its first call. Call it or build(...) it before copying.")
+        raise refusal(
+            store.name, "saved values are waiting for its first call. Call it or build(...) it before copying."
+        )
     inner = {entry.value for entry in store.by_place.values() if isinstance(entry.value, Store) and not entry.is_kept}
     entries = [
         entry
         for entry in dict.fromkeys([*store.members.values(), *store.by_name.values(), *store.by_place.values()])
-        if _is_copied(store, entry, owned, reachable) and (entry.value in inner if isinstance(entry.value, Store) else True)
+        if _is_copied(store, entry, owned, reachable)
+        and (entry.value in inner if isinstance(entry.value, Store) else True)
     ]
     numbers = {entry: number for number, entry in enumerate(entries)}
     # Keras copies a layer by saving it, so the copy's variables must be looked up in it again.
-    holders = Reach(store.objects, through_code=False)
+    holders = Reach(store.objects, without=CODE)
     in_keras: dict[int, Any] = {}
     for holder in [*owned.everything(), *holders.everything()]:
         if _keras.kind_of(type(holder)) in ("layer", "optimizer"):
@@ -165,7 +167,9 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
         "entries": [_entry_state(entry, store, in_keras, inner_numbers) for entry in entries],
         "by_name": {name: numbers[entry] for name, entry in store.by_name.items() if entry in numbers},
         "by_place": {
-            key: numbers[entry] for key, entry in store.by_place.items() if entry in numbers and (entry.is_object or not entry.is_kept)
+            key: numbers[entry]
+            for key, entry in store.by_place.items()
+            if entry in numbers and (entry.is_object or not entry.is_kept)
         },
         "numbered": sorted(store.paths.numbered),
         "skippable": store.skippable,
@@ -182,7 +186,7 @@ def _is_copied(store: Store, entry: Entry, owned: Reach, reachable: Reach) -> bo
     if entry.path and keeper is not None and keeper in reachable:
         raise refusal(
             store.name,
-            f"a copy would share {entry.path!r}, since its function captures the {type(keeper).__name__} that keeps it. "
+            f"a copy would share {entry.path!r}: its function captures the {type(keeper).__name__} that keeps it. "
             "Make that object with once(...) in the function, or keep both on one object and copy that.",
         )
     return False
@@ -219,14 +223,20 @@ class _Unpickled:
 
 
 def lost_regularizer(variable: tf.Variable) -> None:
-    raise TemplateError(f"The regularizer of {variable.name!r} was a lambda, which pickle drops. Call the template once first.")
+    raise TemplateError(
+        f"The regularizer of {variable.name!r} was a lambda, which pickle drops. Call the template once first."
+    )
 
 
 def _fill_store(store: Store, state: dict[str, Any]) -> None:
-    store.allow_new, store.custom_getter, store.skippable = state["allow_new"], state["custom_getter"], state["skippable"]
+    store.allow_new, store.custom_getter, store.skippable = (
+        state["allow_new"],
+        state["custom_getter"],
+        state["skippable"],
+    )
     if state["scope"]:
         open_scope(store, state["scope"]["name"])
-        vars(store.scope).update({f"_{name}": state["scope"][name] for name in _SCOPE_SETTINGS})
+        store.scope.__dict__.update({f"_{name}": state["scope"][name] for name in _SCOPE_SETTINGS})
     inner = [Store(child["name"], False, None, None) for child in state["inner"]]
     for child, child_state in zip(inner, state["inner"], strict=True):
         child.is_inner = True
@@ -237,7 +247,9 @@ def _fill_store(store: Store, state: dict[str, Any]) -> None:
     for name, entry in store.by_name.items():
         store.published.add_name(entry.value, store.scope.names.variables, name, entry.value)
     store.paths.numbered.update(state["numbered"])
-    store.unpickled = {entry.path for entry in entries if entry.is_variable} - {entry.path for entry in store.by_name.values()}
+    store.unpickled = {entry.path for entry in entries if entry.is_variable} - {
+        entry.path for entry in store.by_name.values()
+    }
     store.meets_objects, store.built = True, state["built"]
 
 

@@ -163,7 +163,9 @@ def _run(op: tf.Operation, inputs: list[Any]) -> list[Any]:
     # Inputs come first, some under other names than in the op's definition.
     for name, argument in zip(parameters, op.op_def.input_arg, strict=False):
         if argument.number_attr or argument.type_list_attr:
-            count = attributes[argument.number_attr] if argument.number_attr else len(attributes[argument.type_list_attr])
+            count = (
+                attributes[argument.number_attr] if argument.number_attr else len(attributes[argument.type_list_attr])
+            )
             arguments[name], inputs = inputs[:count], inputs[count:]
         else:
             arguments[name], *inputs = inputs

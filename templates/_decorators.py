@@ -7,18 +7,17 @@ import inspect
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from . import _keras, _tf
 from ._call import running
 from ._compiled import Compiled, JitCompiled
-from ._errors import TemplateError, refusal
-from ._inside import unconverted
+from ._errors import refusal
 from ._sites import remember_source
 from ._template import Template, check_arguments
+from ._tf import unconverted
 
 P = ParamSpec("P")
-Q = ParamSpec("Q")
 R = TypeVar("R")
 
 _binding = threading.RLock()
@@ -187,7 +186,9 @@ class Method:
 
     def _bind(self, instance: Any) -> Any:
         if not hasattr(instance, "__dict__"):
-            raise refusal(self._name, f"a {type(instance).__name__} has nowhere to keep it. Add '__dict__' to __slots__.")
+            raise refusal(
+                self._name, f"a {type(instance).__name__} has nowhere to keep it. Add '__dict__' to __slots__."
+            )
         overriding = [vars(cls)[self._attribute] for cls in type(instance).__mro__ if self._attribute in vars(cls)]
         depth = next((index for index, other in enumerate(overriding) if other is self), None)
         if depth is None:
@@ -200,7 +201,9 @@ class Method:
             if bound is not None and not hasattr(bound, "_method"):
                 return bound
             if bound is None or bound._method[1] != id(instance):
-                bound = vars(instance)[key] = self._make(self._name, MethodType(self._func, instance), instance=instance)
+                bound = vars(instance)[key] = self._make(
+                    self._name, MethodType(self._func, instance), instance=instance
+                )
                 vars(bound)["_method"] = (self._func, id(instance))
                 if isinstance(instance, _tf.Trackable):
                     instance._track_trackable(bound, key, overwrite=True)

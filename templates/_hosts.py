@@ -23,7 +23,9 @@ def join(host: Any, template: Any, losses: tuple[Any, ...]) -> None:
         holders = {vars(layer)["__store__"]: layer for layer in _keras.sublayers(host) if type(layer) is holder_class}
         if store not in holders:
             with _keras.outside_shape_inference(), tf.init_scope():
-                holders[store] = holder_class(store, f"{_keras.valid_name(store.name)}_variables_{len(holders)}".removesuffix("_0"))
+                holders[store] = holder_class(
+                    store, f"{_keras.valid_name(store.name)}_variables_{len(holders)}".removesuffix("_0")
+                )
             _keras.add_sublayer(host, holders[store], template)
         holders[store].take_new_variables(host)
     for loss in losses:
@@ -49,21 +51,23 @@ def load_variables(store: Store, file: Any) -> None:
 
 
 @functools.cache
-def _holder_class(keras: Any) -> type:
-    class TemplateVariables(keras.layers.Layer):  # type: ignore[name-defined]
+def _holder_class(keras: Any) -> Any:
+    class TemplateVariables(keras.layers.Layer):
         """A sublayer that has a template's variables as its weights, and is never called."""
 
         def __init__(self, store: Store, name: str) -> None:
             super().__init__(name=name)
             # Under names that Keras neither tracks nor saves.
-            vars(self).update(__store__=store, __taken__=set(), __version__=None, built=True)
+            self.__dict__.update(__store__=store, __taken__=set(), __version__=None, built=True)
 
         def take_new_variables(self, host: Any) -> None:
-            state = vars(self)
+            state = self.__dict__
             if state["__version__"] == Store.additions:
                 return
             state["__version__"] = Store.additions
-            new: list[tuple[str, Entry]] = [item for item in state["__store__"].named().items() if item[1] not in state["__taken__"]]
+            new: list[tuple[str, Entry]] = [
+                item for item in state["__store__"].named().items() if item[1] not in state["__taken__"]
+            ]
             own = {id(variable) for variable in _keras.variables_of(host, without=type(self))} if new else set()
             for path, entry in new:
                 state["__taken__"].add(entry)
@@ -77,10 +81,10 @@ def _holder_class(keras: Any) -> type:
         # Keras 3 saves the template itself, and can then load it before it is built.
         def save_own_variables(self, file: Any) -> None:
             if not _keras.is_keras_3(self):
-                save_variables(vars(self)["__store__"], file)
+                save_variables(self.__dict__["__store__"], file)
 
         def load_own_variables(self, file: Any) -> None:
             if not _keras.is_keras_3(self):
-                load_variables(vars(self)["__store__"], file)
+                load_variables(self.__dict__["__store__"], file)
 
     return TemplateVariables

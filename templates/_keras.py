@@ -25,7 +25,11 @@ Counters = dict[tuple[Any, str], int]
 
 _PACKAGES = ("keras", "tf_keras")
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
-_KERAS_2_STATES = ("tf_keras.src.engine.base_layer_utils", "keras.src.engine.base_layer_utils", "keras.engine.base_layer_utils")
+_KERAS_2_STATES = (
+    "tf_keras.src.engine.base_layer_utils",
+    "keras.src.engine.base_layer_utils",
+    "keras.engine.base_layer_utils",
+)
 _KINDS = {
     "Layer": "layer",
     "Metric": "layer",
@@ -38,6 +42,7 @@ _KINDS = {
 }
 _ROLES = {
     ("layer", "__call__"): Role.LAYER_CALL,
+    ("engine.sequential", "call"): Role.LAYER_CALL,
     ("base_layer", "add_weight"): Role.ADD_WEIGHT,
     ("base_layer_v1", "add_weight"): Role.ADD_WEIGHT,
     ("seed_generator", "global_seed_generator"): Role.BOOKKEEPING,
@@ -52,7 +57,7 @@ _AUTOMATIC_NAME = re.compile(r"((?:forward_|backward_)?(.+))_(\d+)")
 def role_of(module: str, function: str) -> Role | None:
     if module.partition(".")[0] not in _PACKAGES:
         return None
-    return _ROLES.get((module.rpartition(".")[2], function))
+    return next((role for (end, name), role in _ROLES.items() if name == function and module.endswith(f".{end}")), None)
 
 
 def kind_of(cls: type) -> str | None:
@@ -131,7 +136,13 @@ def weight_being_added(add_weight: FrameType) -> Weight:
 def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
     """The variables of a layer or optimizer itself, each with its name."""
     if not hasattr(layer, "_self_tracked_trackables"):
-        wrappers = [layer.state] if hasattr(layer, "state") else [*layer._trainable_variables, *layer._non_trainable_variables] if hasattr(layer, "_layers") else layer.variables
+        wrappers = (
+            [layer.state]
+            if hasattr(layer, "state")
+            else [*layer._trainable_variables, *layer._non_trainable_variables]
+            if hasattr(layer, "_layers")
+            else layer.variables
+        )
         return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in wrappers]
     found = []
     for weight in (*layer._trainable_weights, *layer._non_trainable_weights):
@@ -180,7 +191,9 @@ def holders(layer: Any) -> dict[int, tuple[Any, ...]]:
     return found | {id(weight.wrapper): () for _, _, weight in own_weights(layer)}
 
 
-def is_filled_late(frame: FrameType | None) -> bool:
+def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
+    if not is_keras_3(layer):
+        return False
     while frame and frame.f_code.co_name not in ("_deferred_initialize", "__init__"):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name == "_deferred_initialize"
@@ -325,7 +338,11 @@ def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings,
     if known is None or known.wrapper is None:
         options = {"dtype": variable.dtype.name, "trainable": settings.trainable, "autocast": False}
         wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
-        wrapper._path, wrapper._regularizer, wrapper._constraint = f"{layer.name}/{path}", settings.regularizer, settings.constraint
+        wrapper._path, wrapper._regularizer, wrapper._constraint = (
+            f"{layer.name}/{path}",
+            settings.regularizer,
+            settings.constraint,
+        )
         known = Weight(wrapper)
     (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
     return known

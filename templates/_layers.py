@@ -11,8 +11,8 @@ from . import _keras
 from ._cells import Cell
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
-from ._inside import unconverted
 from ._template import Template
+from ._tf import unconverted
 
 keras = tf.keras
 _register = keras.utils.register_keras_serializable(__package__)
@@ -44,7 +44,9 @@ class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
         parameters = inspect.signature(template).parameters
         self.supports_masking = "mask" in parameters
         self._accepted = frozenset({"training", "mask"} & set(parameters))
-        self._required = frozenset(name for name in self._accepted if parameters[name].default is inspect.Parameter.empty)
+        self._required = frozenset(
+            name for name in self._accepted if parameters[name].default is inspect.Parameter.empty
+        )
 
     def build(self, input_shape: Any) -> None:
         self.built = True

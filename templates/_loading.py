@@ -39,7 +39,12 @@ def load(
 
 class _Loading:
     def __init__(
-        self, store: Store, source: object, prefix: str | None, strict: bool, is_optional: Callable[[Entry], bool] | None
+        self,
+        store: Store,
+        source: object,
+        prefix: str | None,
+        strict: bool,
+        is_optional: Callable[[Entry], bool] | None,
     ) -> None:
         self.name, self.strict, self.report = store.name, strict, LoadReport()
         self._store, self._is_optional = store, is_optional or (lambda entry: False)
@@ -48,7 +53,9 @@ class _Loading:
         self._saved = open_source(self.name, source, [self._given or ""])
         self._whole: tuple[str, Any] = ("", None)
         self._mismatched: dict[str, str] = {}
-        if not any(key.startswith(self._given or "") for key in self._saved.keys) and (prefix or strict and not is_optional):
+        if not any(key.startswith(self._given or "") for key in self._saved.keys) and (
+            prefix or (strict and not is_optional)
+        ):
             scopes = sorted({key.rpartition("/")[0] for key in self._saved.keys})
             raise refusal(
                 self.name,

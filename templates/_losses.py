@@ -30,7 +30,13 @@ def collect(call: Call, clear: bool) -> None:
     for layer, earlier in (call.layers or {}).values():
         known = set(map(id, earlier))
         for losses in _keras.added_losses(layer):
-            found.update({id(loss): loss for loss in losses if id(loss) not in known and not _keras.is_from_shape_inference(loss)})
+            found.update(
+                {
+                    id(loss): loss
+                    for loss in losses
+                    if id(loss) not in known and not _keras.is_from_shape_inference(loss)
+                }
+            )
             if clear:
                 losses[:] = [loss for loss in losses if id(loss) in known]
     call.layers, call.losses = None, tuple(found.values())
@@ -50,7 +56,9 @@ def replace_latest(store: Store, terms: tuple[Any, ...]) -> None:
 def regularization_terms(store: Store) -> list[tf.Tensor]:
     call = running.call
     pairs = [(entry.settings.regularizer, entry.value) for _, entry in store.variables()]
-    terms = [regularizer(call.substitute(variable) if call else variable) for regularizer, variable in pairs if regularizer]
+    terms = [
+        regularizer(call.substitute(variable) if call else variable) for regularizer, variable in pairs if regularizer
+    ]
     return [tf.convert_to_tensor(term) for term in terms if term is not None]
 
 

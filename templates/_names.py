@@ -14,7 +14,7 @@ import tensorflow as tf
 from . import _keras, _tf
 from ._call import Call
 from ._creation import create_scratch, creators
-from ._identity import instance_of, owners_in
+from ._owners import owners_in
 from ._places import follow, has_marks, user_sites
 from ._store import Entry, Store
 from ._variables import check_fits, make, shape_and_dtype
@@ -43,7 +43,9 @@ class Names:
         self.next_numbers.clear()
 
 
-def replay(call: Call, scope: Scope, name: str, shape: Any, dtype: Any, initializer: Any, reuse: Any, frame: FrameType) -> Any:
+def replay(
+    call: Call, scope: Scope, name: str, shape: Any, dtype: Any, initializer: Any, reuse: Any, frame: FrameType
+) -> Any:
     """The variable, if the same request has been checked before; otherwise None."""
     entry = call.store.by_name.get(name := f"{scope.prefix}{name}")
     asked = (type(shape), shape, scope._dtype if dtype is None else dtype, type(initializer))
@@ -61,11 +63,7 @@ def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
         sites, _, marks = follow(frame, call.frame)
         call.passes(name, call.repetitions(marks, sites))
         call.note_functions(filter(None, [call.store.by_name.get(name)]), marks)
-        for mark in marks:
-            if mark.role is _tf.Role.CONVERTED_LOOP and not reuse:
-                raise call.refuse_converted_loop(repr(name), frame)
-            if mark.role is _tf.Role.RECOMPUTATION:
-                raise call.refuse_recomputation(repr(name), frame)
+        call.check_marks(marks, repr(name), frame, is_reused=bool(reuse))
     if not reuse and call.counts.get(name):
         entry = call.store.by_name[name]
         if any(site.in_tensor_loop for site in user_sites(frame, call.frame)):
@@ -96,7 +94,9 @@ class NamedRequests(_tf.VariableStore):
     def _get_partitioned_variable(self, name: str, partitioner: Any = None, **options: Any) -> Any:
         self._asked, self._reuse = None, options.pop("reuse", None) or self._reuse
         is_new = name not in self._partitioned_vars
-        whole = super()._get_partitioned_variable(name, partitioner, reuse=tf.compat.v1.AUTO_REUSE if is_new or partitioner else True, **options)
+        whole = super()._get_partitioned_variable(
+            name, partitioner, reuse=tf.compat.v1.AUTO_REUSE if is_new or partitioner else True, **options
+        )
         parts = list(whole)
         if is_new:
             self._call.store.published.add_name(parts[0], self._scope.names.partitioned, name, whole)
@@ -105,7 +105,9 @@ class NamedRequests(_tf.VariableStore):
                 self._get_single_variable(f"{name}/part_{index}", part.shape, part.dtype.base_dtype)
         return whole
 
-    def _get_single_variable(self, name: str, shape: Any = None, dtype: Any = None, reuse: Any = None, **options: Any) -> Any:
+    def _get_single_variable(
+        self, name: str, shape: Any = None, dtype: Any = None, reuse: Any = None, **options: Any
+    ) -> Any:
         call, store, frame = self._call, self._call.store, sys._getframe(1)
         reuse = self._reuse if reuse in (None, False) or options.get("partition_info") else reuse
         initializer = options.get("initializer")
@@ -128,15 +130,21 @@ class NamedRequests(_tf.VariableStore):
         if entry.regularizer and options.get("regularizer"):
             # A pickle may have lost it.
             entry.regularizer = _resolve("regularizers", options["regularizer"])
-        if self._asked and self._asked[0] in _COMPARABLE_SHAPES and not is_constant and not entry.keeper:
-            if self._scope._custom_getter is None and (shape is None or tf.TensorShape(self._asked[1]) == shape):
-                entry.asked = (self._asked[0], copy.copy(self._asked[1]), *self._asked[2:])
+        if not (is_constant or entry.keeper):
+            self._remember_as_checked(entry, shape)
         return entry.value if call.values is None else call.substitute(entry.value)
+
+    def _remember_as_checked(self, entry: Entry, shape: Any) -> None:
+        """Lets `replay` answer this request from now on, if it reached here as the user made it."""
+        if self._asked and self._asked[0] in _COMPARABLE_SHAPES and self._scope._custom_getter is None:
+            kind, asked_shape, *others = self._asked
+            if shape is None or tf.TensorShape(asked_shape) == shape:
+                entry.asked = (kind, copy.copy(asked_shape), *others)
 
     def _outside_layer(self, frame: FrameType) -> Any:
         """The `tf.compat.v1.layers` object from outside that is asking, if one is."""
         call = self._call
-        owners = owners_in(follow(frame, call.frame)[1], instance_of(call)) if call.frame else []
+        owners = owners_in(follow(frame, call.frame)[1], call.instance) if call.frame else []
         if owners and _keras.kind_of(type(owners[-1])) and call.factory_made is None:
             return owners[-1] if call.is_outside(owners[-1]) else None
         return None

@@ -76,14 +76,14 @@ class Repetition:
 
     def __init__(self, start: dict[Hashable, int] | None = None) -> None:
         self.start = {} if start is None else start
-        self.turn: FrameType | None = None
+        self.turn: object = None
         self.touched: set[Hashable] = set()
         self.inner: dict[Any, Repetition] = {}
 
-    def enter(self, anchor: Any, turn: FrameType | None, start: dict[Hashable, int] | None = None) -> Repetition:
-        """The repetition at `anchor` inside this one, on the turn that has this frame."""
+    def enter(self, anchor: Any, turn: object, start: dict[Hashable, int] | None = None) -> Repetition:
+        """The repetition at `anchor` inside this one, on this turn."""
         inner = self.inner.get(anchor) or self.inner.setdefault(anchor, Repetition(start))
-        if inner.turn is not turn:
+        if inner.turn != turn:
             inner.turn, inner.touched, inner.inner = turn, set(), {}
         return inner
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import gc
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,9 @@ from . import _tf
 _LEAVES = (ModuleType, FrameType, CodeType, tf.Tensor, tf.Variable, tf.Graph, tf.Operation, tf.DType, _tf.FuncGraph)
 _FOREIGN = sys.stdlib_module_names - {"__main__"} | {"tensorflow", "keras", "tf_keras", "numpy", "sonnet", __package__}
 
+# Leave these out to find what an object has, and not what its methods refer to.
+CODE = (FunctionType, type)
+
 
 class Reach:
     """A breadth-first walk that can be taken up again.
@@ -24,8 +26,8 @@ class Reach:
     What it has looked at stays as it was then, so an object attached later is not found.
     """
 
-    def __init__(self, roots: Iterable[Any], steps: int = 0, through_code: bool = True) -> None:
-        self._through_code = through_code
+    def __init__(self, roots: Iterable[Any], steps: int = 0, without: tuple[type, ...] = ()) -> None:
+        self._without = without
         self.seen = {id(root): root for root in roots}
         self._frontier = collections.deque(self.seen.values())
         self._postponed: list[Any] = []
@@ -48,7 +50,7 @@ class Reach:
         return list(self.seen.values())
 
     def _expand(self, item: Any) -> int:
-        if not self._through_code and issubclass(type(item), (FunctionType, type)):
+        if issubclass(type(item), self._without):
             return 1
         found = {id(part): part for part in _parts(item) if gc.is_tracked(part) and id(part) not in self.seen}
         self.seen.update(found)
@@ -65,14 +67,9 @@ def _parts(item: Any) -> Iterable[Any]:
         return () if _is_foreign(item.__module__) else [*vars(item).values(), *item.__bases__]
     if issubclass(cls, _LEAVES):
         return ()
-    if "_reachable_parts" in _attributes(cls):
+    if any("_reachable_parts" in vars(base) for base in cls.__mro__):
         return item._reachable_parts()
     return gc.get_referents(item)
-
-
-@functools.lru_cache(maxsize=1024)
-def _attributes(cls: type) -> frozenset[str]:
-    return frozenset(name for base in cls.__mro__ for name in vars(base))
 
 
 def _is_foreign(module: object) -> bool:

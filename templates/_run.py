@@ -14,8 +14,9 @@ from . import _keras, _losses, _tf
 from ._call import Call, Values, running
 from ._creation import creators
 from ._errors import TemplateError, refusal
-from ._identity import kind_of
+from ._owners import is_template, kind_of
 from ._places import follow
+from ._reach import Reach
 from ._scopes import OpenedScopes, open_scope
 from ._sites import remembered_source
 from ._store import Entry, Store
@@ -127,7 +128,8 @@ def _check_graph(store: Store) -> None:
     if store.has_scope and graph is not store.graph:
         home = "in another graph" if store.graph and graph else "in a v1 graph" if store.graph else "eagerly"
         raise refusal(
-            store.name, f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own."
+            store.name,
+            f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own.",
         )
 
 
@@ -142,7 +144,7 @@ def _begin_first_call(call: Call) -> None:
 
 
 def _builds_itself(item: object) -> bool:
-    return bool(kind_of(type(item))) and "_store" not in getattr(item, "__dict__", ())
+    return bool(kind_of(item)) and not is_template(item)
 
 
 def _commit(call: Call) -> None:
@@ -153,14 +155,31 @@ def _commit(call: Call) -> None:
         ancestor = ancestor.parent
     with store.lock:
         if not store.built and all(ancestor.store is not store for ancestor in ancestors):
+            _list_left_over(call)
             store.commit()
         _end_first_call(call)
+
+
+def _list_left_over(call: Call) -> None:
+    """Lists what a failed call stored on `self` or in a closure, and this call has used from there."""
+    store = call.store
+    held = Reach(call.roots)
+    for entry in store.left_over:
+        if entry.value in held:
+            entry.path = (
+                store.paths.take_numbered(entry.path) if entry.path in store.members else store.paths.take(entry.path)
+            )
+            store.add(entry)
+    store.left_over = []
 
 
 def _end_first_call(call: Call) -> None:
     store = call.store
     with store.lock:
         if not store.built and store.first_calls <= {call}:
+            held = Reach(call.roots)
+            own = (entry for entry in store.members.values() if entry.is_variable and not entry.keeper)
+            store.left_over += [entry for entry in own if not entry.is_kept and entry.value in held]
             store.roll_back()
         # A template made inside another is undone with it, so it leaves binding to that one.
         elif store.built and not (store.is_inner and call.parent and call.parent.store.first_calls):
@@ -191,7 +210,11 @@ def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
             return
         base = getattr(outer_scope, "folder", "") + (store.unique_name or store.name)
         path = store.scope.name.removeprefix(family.scope.prefix)
-        if store.scope.names is family.scope.names and store.scope.name.startswith(family.scope.prefix) and path not in family.members:
+        if (
+            store.scope.names is family.scope.names
+            and store.scope.name.startswith(family.scope.prefix)
+            and path not in family.members
+        ):
             family.paths.numbered.add(base)
             family.paths.take(path)
         else:

@@ -19,7 +19,7 @@ import tensorflow as tf
 from . import _tf
 from ._call import Call, running
 from ._errors import refusal
-from ._names import Names, NamedRequests, replay
+from ._names import NamedRequests, Names, replay
 from ._places import follow
 from ._store import Store
 
@@ -140,7 +140,7 @@ def _free_name(store: Store, outer: Any, names: Names, may_share: bool) -> str:
             raise refusal(
                 store.name,
                 f"another template has unique_name_={store.unique_name!r}. Call that one to share its variables, "
-                "or choose another name."
+                "or choose another name.",
             )
         claims[name] = store
         return name
@@ -173,7 +173,7 @@ class OpenedScopes(dict[str, int]):
         self._trail.append(name)
 
     def __contains__(self, name: object) -> bool:
-        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals.get("self")
+        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals["self"]
         entering, call = opening["self"], running.call
         vars(self).pop("get", None)
         given, outer = entering._name_or_scope, entering._old
@@ -184,13 +184,13 @@ class OpenedScopes(dict[str, int]):
             names, inherited = source.names, source._reuse
         else:
             names, inherited = vars(source).setdefault("names", Names(call.store.graph)), source.reuse
-        adopted = _adopt(scope, call.store, names, getattr(statement, "_reuse", None) or inherited)
-        if getattr(statement, "_name_or_scope", "") is None:
+        adopted = _adopt(scope, call.store, names, statement._reuse or inherited)
+        if statement._name_or_scope is None:
             call.store.paths.numbered.add(outer.folder + statement._default_name)
         self.note(adopted.name)
         return super().__contains__(name)
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         """Numbers start again on each turn of a TensorFlow loop."""
         call, frame = running.call, sys._getframe(1)
         assert call is not None

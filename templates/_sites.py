@@ -158,7 +158,9 @@ def _in_tensor_loop(call: ast.Call, source: Source) -> bool:
     return False
 
 
-def _before_conversion(call: ast.Call, generated: Source, written: Source, conversion: _tf.Conversion) -> ast.Call | None:
+def _before_conversion(
+    call: ast.Call, generated: Source, written: Source, conversion: _tf.Conversion
+) -> ast.Call | None:
     """The call that AutoGraph rewrote into `call`: in the same statement, to the same name."""
     callee = _callee(call)
     statement = next(node for node in generated.ancestors(call) if isinstance(node, ast.stmt))
@@ -179,7 +181,9 @@ def _original_of(statement: ast.stmt, written: Source, conversion: _tf.Conversio
         return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
     line, column = conversion.origins.get(statement.lineno, (0, 0))
     nodes = [node for node in written.on_line[line] if vars(node)["col_offset"] <= column] or written.on_line[line]
-    return next((outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None)
+    return next(
+        (outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None
+    )
 
 
 def _calls_to(callee: str, node: ast.AST) -> list[ast.Call]:

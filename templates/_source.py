@@ -7,8 +7,9 @@ import collections
 import dis
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
+from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -85,7 +86,7 @@ class Source:
     def _locate_without_columns(self, code: CodeType, calls: list[dis.Instruction]) -> dict[int, list[ast.AST]]:
         """Pairs the calls on each line with its call instructions, in order of evaluation."""
         lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
-        found = collections.defaultdict(list)
+        found: dict[int, list[ast.AST]] = collections.defaultdict(list)
         for definition in self._definitions_of(code):
             written = collections.defaultdict(list)
             for node in _evaluated_inside(definition):
@@ -99,7 +100,7 @@ class Source:
                     passed[line] += 1
         return dict(found)
 
-    def _definitions_of(self, code: CodeType) -> list[ast.AST]:
+    def _definitions_of(self, code: CodeType) -> Sequence[ast.AST]:
         starting = self.on_line[code.co_firstlineno]
         if code.co_name in _ANONYMOUS:
             nodes = [node for node in starting if isinstance(node, _ANONYMOUS[code.co_name])]
@@ -122,14 +123,14 @@ def is_call(instruction: dis.Instruction) -> bool:
 
 
 def _line_of_instruction(node: ast.expr) -> int | None:
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args):
-            return node.func.end_lineno
-    return node.lineno
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return node.lineno
+    is_method_call = not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args)
+    return node.func.end_lineno if is_method_call else node.lineno
 
 
 def _evaluated_inside(definition: ast.AST) -> Iterator[ast.expr]:
-    parts: list[ast.AST]
+    parts: list[Any]
     if isinstance(definition, _COMPREHENSIONS):
         parts = [part for loop in definition.generators for part in (loop.iter, *loop.ifs)][1:]
         parts += [definition.key, definition.value] if isinstance(definition, ast.DictComp) else [definition.elt]
@@ -159,7 +160,7 @@ def _evaluated(node: ast.AST) -> Iterator[ast.expr]:
         yield node
 
 
-def _compiled(node: ast.expr, name: str) -> CodeType:
+def _compiled(node: Any, name: str) -> CodeType:
     constants = compile(ast.Expression(node), "", "eval").co_consts
     return next(value for value in constants if isinstance(value, CodeType) and value.co_name == name)
 
@@ -170,7 +171,8 @@ def _operands(code: CodeType) -> list[object]:
     for op in dis.get_instructions(code):
         if isinstance(op.argval, CodeType):
             operands.append(_operands(op.argval))
-        elif op.opname.startswith(("LOAD", "BINARY", "UNARY", "COMPARE")) and op.opname != "LOAD_CLOSURE":
-            if not str(op.argval).endswith(tuple(_ANONYMOUS)):
-                operands.append(op.argrepr or op.opname)
+        elif op.opname == "LOAD_CLOSURE" or str(op.argval).endswith(tuple(_ANONYMOUS)):
+            continue
+        elif op.opname.startswith(("LOAD", "BINARY", "UNARY", "COMPARE")):
+            operands.append(op.argrepr or op.opname)
     return operands

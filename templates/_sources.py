@@ -34,7 +34,8 @@ def open_source(template_name: str, source: object, prefixes: Iterable[str]) -> 
     if isinstance(source, (str, os.PathLike)):
         return _from_checkpoint(template_name, pathlib.Path(source).expanduser(), wanted)
     raise refusal(
-        template_name, f"load takes a mapping from paths to arrays, or a checkpoint's path; got {type(source).__name__}."
+        template_name,
+        f"load takes a mapping from paths to arrays, or a checkpoint's path; got {type(source).__name__}.",
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ._call import running
+from ._call import Call, running
 from ._creation import lift_or_refuse
 from ._errors import refusal
 from ._places import location
@@ -27,7 +27,7 @@ def guard(entry: Entry, template_name: str) -> None:
 
     def assign(value: Any, *args: Any, **kwargs: Any) -> Any:
         call, entry = running.call, reference()
-        purpose = _purpose(sys._getframe(1), call.frame) if call else None
+        purpose = _purpose(sys._getframe(1), call) if call else None
         if call is None or entry is None or purpose is None:
             return plain(variable(), value, *args, **kwargs)
         is_first_value = entry.maker is not None and not entry.is_restored
@@ -46,15 +46,16 @@ def guard(entry: Entry, template_name: str) -> None:
     vars(entry.value)["assign"] = assign
 
 
-def _purpose(frame: FrameType | None, stop: FrameType | None) -> str | None:
+def _purpose(frame: FrameType | None, call: Call) -> str | None:
     purpose = None
-    while frame is not stop and frame is not None:
+    while frame is not call.frame and frame is not None:
         name = frame.f_code.co_name.removeprefix("tf__")
-        if name in _BUILDING:
-            return "building"
-        if name in _COMPUTING and "self" in frame.f_code.co_varnames[:1]:
-            break
-        if name in _LOADING:
-            purpose = "loading"
+        if frame.f_code.co_varnames[:1] == ("self",):
+            if name in _BUILDING and frame.f_locals.get("self") is not call.instance:
+                return "building"
+            if name in _COMPUTING:
+                break
+            if name in _LOADING:
+                purpose = "loading"
         frame = frame.f_back
     return purpose

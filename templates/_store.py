@@ -38,6 +38,7 @@ class Entry:
     traced_in: weakref.WeakSet[Any] | None = None
     # The folders of the layers that made it, outermost first.
     folders: tuple[str, ...] = ()
+    last_owner: weakref.ref[Any] | None = None
     is_saved_by_keras: bool = False
     is_local: bool = False
     is_restored: bool = False
@@ -106,6 +107,7 @@ class Store(Checkpointed):
         # Whether another template makes this one anew on each call, and hands it this store.
         self.is_inner = False
         self.has_failed = False
+        self.left_over: list[Entry] = []
         self.first_calls: set[object] = set()
         # Held while something is made, never for a whole call: replicas wait for each other.
         self.lock = threading.RLock()
@@ -204,7 +206,8 @@ class Store(Checkpointed):
         """Forgets entries, as if they had not been made."""
         entries = {*self.members.values(), *self.by_name.values(), *self.by_place.values()}
         dropped = {entry for entry in entries if not keep(entry)}
-        for table in (self.by_name, self.by_place):
+        tables: list[dict[Any, Entry]] = [self.by_name, self.by_place]
+        for table in tables:
             for key in [key for key, entry in table.items() if entry in dropped]:
                 del table[key]
         for entry in dropped:

@@ -31,7 +31,9 @@ def summarize(store: Store) -> Summary:
     for path, entry in store.named().items():
         shape, dtype, is_trainable = entry.value.shape, entry.value.dtype.base_dtype, entry.settings.trainable
         size = shape.num_elements()
-        rows.append((path, str(shape), dtype.name, "yes" if is_trainable else "no", "?" if size is None else f"{size:,}"))
+        rows.append(
+            (path, str(shape), dtype.name, "yes" if is_trainable else "no", "?" if size is None else f"{size:,}")
+        )
         trainable += (size or 0) * is_trainable
         size_in_bytes += (size or 0) * dtype.size
     title = f"Template {store.name!r}" + ("" if store.built else " (not built: call it or build(...) it first)")
@@ -41,12 +43,14 @@ def summarize(store: Store) -> Summary:
     widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
     rule = tuple("-" * width for width in widths)
     lines = [
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in (_HEADINGS, rule, *rows, rule)
+        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
+        for row in (_HEADINGS, rule, *rows, rule)
     ]
     summary = Summary("\n".join([title, *lines, totals]))
     body = "".join(_html_row("td", row) for row in rows)
     summary._html = (
-        f"<table><caption>{html.escape(title)}</caption><thead>{_html_row('th', _HEADINGS)}</thead><tbody>{body}</tbody>"
+        f"<table><caption>{html.escape(title)}</caption>"
+        f"<thead>{_html_row('th', _HEADINGS)}</thead><tbody>{body}</tbody>"
         f'<tfoot><tr><td colspan="{len(_HEADINGS)}">{totals}</td></tr></tfoot></table>'
     )
     return summary
@@ -54,5 +58,7 @@ def summarize(store: Store) -> Summary:
 
 def _html_row(tag: str, cells: tuple[str, ...]) -> str:
     sides = ["left"] * (len(cells) - 1) + ["right"]
-    marked = (f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>' for side, cell in zip(sides, cells, strict=True))
+    marked = (
+        f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>' for side, cell in zip(sides, cells, strict=True)
+    )
     return f"<tr>{''.join(marked)}</tr>"

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import tensorflow as tf
 
@@ -15,13 +15,16 @@ from . import _configs, _copying, _hosts, _keras, _loading, _losses, _summary, _
 from ._call import running
 from ._errors import TemplateError, refusal
 from ._identity import Request
+from ._recording import record
 from ._run import run
 from ._scopes import open_scope
 from ._sites import remember_source
-from ._store import Store
+from ._store import Entry, Store
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S")
 
 
 class Template(tf.Module, _keras.Saveable, Generic[P, R]):
@@ -55,11 +58,20 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         # Past `tf.Module`, which would wrap the list and track the function.
-        vars(self).update(_func=func, _store=store, _members=store.module_view, _name=store.name)
-        vars(self).update(__name__=getattr(func, "__name__", store.name), __doc__=func.__doc__)
+        self.__dict__.update(_func=func, _store=store, _members=store.module_view, _name=store.name)
+        self.__dict__.update(__name__=getattr(func, "__name__", store.name), __doc__=func.__doc__)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return run(self, self._func, args, kwargs)
+
+    if TYPE_CHECKING:
+        # On a class, the decorators return a `Method`, which gives each instance a template.
+
+        @overload
+        def __get__(self, instance: None, owner: type, /) -> Template[P, R]: ...
+        @overload
+        def __get__(self: Template[Concatenate[S, Q], R], instance: S, owner: type, /) -> Template[Q, R]: ...
+        def __get__(self, instance: Any, owner: type, /) -> Any: ...
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -113,7 +125,9 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
-        return [entry.value for entry in self._store.named().values() if not (entry.settings.trainable or entry.is_local)]
+        return [
+            entry.value for entry in self._store.named().values() if not (entry.settings.trainable or entry.is_local)
+        ]
 
     weights = variables
     trainable_weights = trainable_variables
@@ -141,7 +155,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         store, twin = self._store, object.__new__(type(self))
         fresh = Store(store.name, store.allow_new, store.custom_getter, None)
         twin._attach(self._func, _store_from_last_call(fresh, None) if running.call else fresh)
-        vars(twin).update({name: getattr(self, name) for name in self._COPIED})
+        twin.__dict__.update({name: getattr(self, name) for name in self._COPIED})
         return twin
 
     def load(
@@ -250,4 +264,9 @@ def _store_from_last_call(fresh: Store, instance: object) -> Store:
         raise call.refuse(f"the template {fresh.name!r} cannot start afresh on every call. Make it outside scratch().")
     request = Request(call, f"{fresh.name}()", sys._getframe(2), instance)
     with request.call.store.lock:
-        return (request.find() or request.record_store(fresh)).value
+        if entry := request.find():
+            return entry.value
+        # It gets a path when it is first called.
+        fresh.is_inner = not request.outside
+        record(request, Entry(fresh, call.where(request.frame)), trainable=False)
+        return fresh

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,7 @@ from tensorflow.python.ops import control_flow_util, resource_variable_ops, vari
 from tensorflow.python.trackable import base as trackable
 
 Creator = Callable[..., Any]
+T = TypeVar("T")
 
 # A public `custom_getter` costs six times as much as a scope of our own, and is not told
 # `reuse` eagerly.
@@ -159,6 +160,7 @@ def direct_call(function: Any, dtypes: list[tf.DType], uses_xla: bool) -> Callab
         return None
     name, captures, eager = function.name, list(function.captured_inputs), context.context()
     options = eager.function_call_options
+    attributes: tuple[Any, ...]
     attributes = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
     on_one_cpu = all(device.device_type == "CPU" for device in tf.config.list_logical_devices()) and all(
         placed.device.endswith("localhost/replica:0/task:0/device:CPU:0") for placed in captures
@@ -207,7 +209,11 @@ _ROLES = {
     for role, modules, functions in [
         (Role.LOOP, "while_loop control_flow_ops", "while_loop"),
         (Role.BRANCH, "cond control_flow_ops control_flow_switch_case", "cond _indexed_case_helper"),
-        (Role.BRANCH, "control_flow conditional_expressions logical", "_tf_if_stmt _tf_if_exp _tf_lazy_and _tf_lazy_or"),
+        (
+            Role.BRANCH,
+            "control_flow conditional_expressions logical",
+            "_tf_if_stmt _tf_if_exp _tf_lazy_and _tf_lazy_or",
+        ),
         (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
         (Role.TRACE, "func_graph", "func_graph_from_py_func"),
         (Role.RECOMPUTATION, "custom_gradient", "inner"),
@@ -247,6 +253,12 @@ def conversion_of(generated: CodeType) -> Conversion | None:
                 origins = factory.source_map.items()
                 return Conversion(code, {at.lineno: (old.loc.lineno, old.loc.col_offset) for at, old in origins})
     return None
+
+
+def unconverted(function: T) -> T:
+    """Hides a function from AutoGraph. `do_not_convert` would wrap it, and hide its callees too."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 def caller_wants_autograph(caller: FrameType) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from ._errors import listing, refusal
-from ._inside import unconverted
 from ._reach import Reach
 from ._run import run
 from ._store import Entry, Store
+from ._tf import unconverted
 
 
 def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]:
@@ -22,14 +22,22 @@ def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]
         raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
     named = store.named()
     if unknown := [path for path in mapping if path not in named]:
-        raise refusal(store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}")
+        raise refusal(
+            store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}"
+        )
     values = {id(named[path].value): _checked(store, path, named[path], value) for path, value in mapping.items()}
     entries = {path: named[path] for path in mapping}
 
     @unconverted
     def call(*args: Any, **kwargs: Any) -> Any:
         used: set[int] = set()
-        result = run(template, template.func, args, kwargs, {key: functools.partial(_use, used, key, value) for key, value in values.items()})
+        result = run(
+            template,
+            template.func,
+            args,
+            kwargs,
+            {key: functools.partial(_use, used, key, value) for key, value in values.items()},
+        )
         around = Reach([template.func])
         for path, entry in entries.items():
             # The function did not ask for it. That is fine, unless it has it some other way.
@@ -51,7 +59,9 @@ def _checked(store: Store, path: str, entry: Entry, value: Any) -> Any:
     variable = entry.value
     if not tf.is_tensor(value):
         value = tf.convert_to_tensor(value, dtype_hint=variable.dtype.base_dtype)
-    if tf.as_dtype(value.dtype).base_dtype != variable.dtype.base_dtype or not variable.shape.is_compatible_with(value.shape):
+    if tf.as_dtype(value.dtype).base_dtype != variable.dtype.base_dtype or not variable.shape.is_compatible_with(
+        value.shape
+    ):
         raise refusal(
             store.name,
             f"{path!r} is {variable.dtype.name} {variable.shape} (from {entry.where}), but with_values got "

@@ -14,10 +14,10 @@ from . import _keras, _tf
 from ._call import Call
 from ._creation import create, create_scratch, outside_traces
 from ._identity import Request
+from ._recording import hand_to_layer, new_entry, record
 from ._starting_values import guard
 from ._store import Entry
 
-_DEFAULT_NAME = "Variable"
 _PYTHON_DTYPES = {"f": tf.float32, "i": tf.int32, "b": tf.bool, "c": tf.complex128, "U": tf.string, "S": tf.string}
 
 
@@ -40,7 +40,7 @@ def creator(call: Call, next_creator: _tf.Creator, **options: Any) -> Any:
             entry = entry or _record(request, next_creator, options, asked)
         check_fits(call, entry, *asked, request.frame)
     if request.labels and entry.maker is not call:
-        request.note_folders(entry)
+        hand_to_layer(request, entry)
     if request.marks or request.weight:
         call.note_functions([entry], request.marks)
         if request.weight and (entry.maker is call or not entry.is_kept):
@@ -109,7 +109,7 @@ def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any]
     trainable = options.get("trainable")
     if trainable is None:
         trainable = options.get("synchronization") != tf.VariableSynchronization.ON_READ
-    entry = request.new_entry(_DEFAULT_NAME, trainable)
+    entry = new_entry(request, trainable)
     entry.asked = asked
     if options["initial_value"] is None:
         if call.factory_made is None:
@@ -120,13 +120,16 @@ def _record(request: Request, next_creator: _tf.Creator, options: dict[str, Any]
         entry.value = next_creator(**options)
     elif store.graph is None and entry.path and not request.outside:
         with _tf.root_name_scope():
-            make(call, entry, asked[0], next_creator, **{**options, "name": _tf.op_name(store.scope.prefix + entry.path)})
+            make(
+                call, entry, asked[0], next_creator, **{**options, "name": _tf.op_name(store.scope.prefix + entry.path)}
+            )
     else:
         make(call, entry, asked[0], next_creator, **options)
     store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
-    if request.owners and (entry.is_restored or not request.outside) and call.factory_made is None:
+    may_be_started = request.labels or (request.owners and trainable)
+    if may_be_started and (entry.is_restored or not request.outside) and call.factory_made is None:
         guard(entry, store.name)
-    request.record(entry, _DEFAULT_NAME, trainable)
+    record(request, entry, trainable)
     return entry
 
 

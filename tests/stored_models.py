@@ -29,7 +29,18 @@ def every_kind(x):
     return make_template("inner", inner)(x)
 
 
-PATHS = "a/b/w bias Variable dense/kernel dense/bias head/kernel head/bias linear/w linear/b inner/Variable".split()
+PATHS = [
+    "a/b/w",
+    "bias",
+    "Variable",
+    "dense/kernel",
+    "dense/bias",
+    "head/kernel",
+    "head/bias",
+    "linear/w",
+    "linear/b",
+    "inner/Variable",
+]
 
 
 @template("parent")
@@ -50,6 +61,10 @@ class Holder(tf.Module):
     @template
     def forward(self, x):
         return inner(self.step(self.linear(x)))
+
+
+def step(x, state):
+    return (inner(x) * state,) * 2
 
 
 def tf1_style(x, make):

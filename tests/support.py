@@ -23,7 +23,9 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for one, other in zip(actual, expected, strict=True):
         one, other = (tf.convert_to_tensor(x) if isinstance(x, tf.IndexedSlices) else x for x in (one, other))
-        np.testing.assert_allclose(np.asarray(one, np.float64), np.asarray(other, np.float64), rtol=tolerance, atol=tolerance)
+        np.testing.assert_allclose(
+            np.asarray(one, np.float64), np.asarray(other, np.float64), rtol=tolerance, atol=tolerance
+        )
 
 
 def same_objects(first, second):

@@ -25,7 +25,9 @@ CELLS = {
     "sonnet": (lambda: wrap_cell(snt.LSTM(4)), 3),
     "v1": (lambda: wrap_cell(v1.nn.rnn_cell.MultiRNNCell([v1.nn.rnn_cell.LSTMCell(4) for _ in range(2)])), 4),
 }
-every_cell = pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_v1_layers] * (name == "v1")) for name in CELLS])
+every_cell = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_v1_layers] * (name == "v1")) for name in CELLS]
+)
 
 
 def unrolled(cell):

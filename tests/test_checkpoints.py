@@ -164,7 +164,9 @@ def test_a_checkpoint_of_another_shape(tmp_path):
 
 @both_modes
 def test_partitioned_variables(tmp_path, mode):
-    saved = template("m")(lambda: tf.convert_to_tensor(v1.get_variable("w", [5, 2], partitioner=v1.fixed_size_partitioner(2))))
+    saved = template("m")(
+        lambda: tf.convert_to_tensor(v1.get_variable("w", [5, 2], partitioner=v1.fixed_size_partitioner(2)))
+    )
     model, expected = saved.clone(), saved()
     tf.train.Checkpoint(m=model).restore(save(tmp_path, m=saved))
     assert_close(mode(model)(), expected)
@@ -192,7 +194,9 @@ def test_a_parent_module_sees_the_variables():
 
 
 def test_a_bijector_sees_the_variables():
-    tfp = pytest.importorskip("tensorflow_probability", reason="TensorFlow Probability needs Keras 2, which this environment lacks")
+    tfp = pytest.importorskip(
+        "tensorflow_probability", reason="TensorFlow Probability needs Keras 2, which this environment lacks"
+    )
     net = template("net")(lambda x, units: (x @ get_variable("w", [1, units]), None))
     bijector = tfp.bijectors.RealNVP(num_masked=1, shift_and_log_scale_fn=net)
     bijector.forward(X)
@@ -229,7 +233,9 @@ def test_saved_model_without_this_package(tmp_path, built):
 def test_tflite():
     model = template(every_kind)
     function = tf.function(model).get_concrete_function(tf.TensorSpec([2, 3]))
-    interpreter = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert())
+    interpreter = tf.lite.Interpreter(
+        model_content=tf.lite.TFLiteConverter.from_concrete_functions([function], model).convert()
+    )
     interpreter.allocate_tensors()
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], X)
     interpreter.invoke()

@@ -162,7 +162,9 @@ def test_errors_at_run_time_keep_their_type():
         model(X / 0)
 
 
-@pytest.mark.parametrize("make", [tf.ones, lambda size: tf.ragged.constant([1.0] * size), lambda size: Options(float(size))])
+@pytest.mark.parametrize(
+    "make", [tf.ones, lambda size: tf.ragged.constant([1.0] * size), lambda size: Options(float(size))]
+)
 def test_a_stream_of_new_shapes_is_bounded_and_reported(make, caplog):
     traces = []
 

@@ -13,7 +13,9 @@ from support import assert_close, both_modes, keras, python
 
 from templates import TemplateError, get_variable, once, template, wrap_cell
 
-both_ways = pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+both_ways = pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
+)
 
 
 def assert_independent(original, twin, call=lambda model: model(X)):
@@ -107,7 +109,9 @@ def model(flag):
 def test_a_pickle_after_the_code_has_moved_or_changed(tmp_path):
     file = tmp_path / "moving.py"
     file.write_text(MODULE.format(before="", comment="", shape=""))
-    dump = "import pickle; from moving import model; print(model(True), model(False)); pickle.dump(model, open('p', 'wb'))"
+    dump = (
+        "import pickle; from moving import model; print(model(True), model(False)); pickle.dump(model, open('p', 'wb'))"
+    )
     expected = python("-B", "-c", dump, cwd=tmp_path)
     file.write_text(MODULE.format(before="def other():\n    return tf.Variable(0)\n", comment="# new", shape=""))
     load = "import pickle; model = pickle.load(open('p', 'rb')); b = model(False); print(model(True), b)"

@@ -36,7 +36,9 @@ def trained_on(strategy, wrap):
     with strategy.scope():
         model, optimizer = template(network), keras.optimizers.SGD(0.1)
     shares = np.split(X, strategy.num_replicas_in_sync)
-    x = strategy.experimental_distribute_values_from_function(lambda at: tf.constant(shares[at.replica_id_in_sync_group]))
+    x = strategy.experimental_distribute_values_from_function(
+        lambda at: tf.constant(shares[at.replica_id_in_sync_group])
+    )
     step = wrap(lambda: strategy.run(lambda x: train_step(model, optimizer, x), [x]))
     for _ in range(3):
         step()

@@ -37,7 +37,9 @@ def test_short_examples(run, name, printed):
 
 
 def test_controller(run):
-    assert [line.partition(": ")[2] for line in run("controller.py").splitlines()] == ["3 weights, 3 with gradients"] * 9
+    assert [line.partition(": ")[2] for line in run("controller.py").splitlines()] == [
+        "3 weights, 3 with gradients"
+    ] * 9
 
 
 def test_char_rnn_beats_the_baseline_and_samples(run):
@@ -60,7 +62,12 @@ def test_char_rnn_reads_files_as_they_are_saved(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     "content, message",
-    [(None, "No such file"), (b"", "at least 1,000"), (TEXT.encode("cp1252"), "save it as UTF-8"), (TEXT.encode("utf-16"), "save it as UTF-8")],
+    [
+        (None, "No such file"),
+        (b"", "at least 1,000"),
+        (TEXT.encode("cp1252"), "save it as UTF-8"),
+        (TEXT.encode("utf-16"), "save it as UTF-8"),
+    ],
     ids=["missing", "empty", "cp1252", "utf-16"],
 )
 def test_char_rnn_refuses_what_it_cannot_use(run, tmp_path, capsys, content, message):
@@ -104,7 +111,10 @@ def test_gpt2_tokens(gpt2, order):
 
 @pytest.mark.gpt2
 def test_gpt2_from_a_folder(gpt2, run):
-    assert run("gpt2.py", "--folder", gpt2.download(), "--tokens", 8) == gpt2.PROMPT + " the most powerful machines on the planet.\n"
+    assert (
+        run("gpt2.py", "--folder", gpt2.download(), "--tokens", 8)
+        == gpt2.PROMPT + " the most powerful machines on the planet.\n"
+    )
 
 
 @pytest.mark.gpt2
@@ -115,7 +125,8 @@ def test_gpt2_keeps_no_second_copy_of_its_weights():
         "folder, process = gpt2.download(), psutil.Process(); tf.ones(1); start = process.memory_info().rss\n"
         "model, config = gpt2.load(folder); gpt2.generate(model, tf.constant([1]), 1, config); gc.collect()\n"
         "size = sum(4 * variable.shape.num_elements() for variable in model.variables)\n"
-        "print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - start) / size, (process.memory_info().rss - start) / size)",
+        "peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024\n"
+        "print((peak - start) / size, (process.memory_info().rss - start) / size)",
         cwd=EXAMPLES,
     )
     peak, afterwards = map(float, printed.split())

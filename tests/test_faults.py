@@ -122,7 +122,11 @@ def test_an_interrupt_as_each_function_of_the_library_starts(stored, pending):
 
     def interrupt(frame, event, argument):
         place = (frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti)
-        if frame.f_globals.get("__package__") == "templates" and place not in seen and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+        if (
+            frame.f_globals.get("__package__") == "templates"
+            and place not in seen
+            and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        ):
             seen.add(place)
             raise KeyboardInterrupt
 

@@ -119,7 +119,12 @@ def test_generated_programs(tmp_path):
     counts = collections.Counter()
 
     @seed(int(os.environ.get("SEED", "0")))
-    @settings(max_examples=int(os.environ.get("PROGRAMS", "60")), deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=int(os.environ.get("PROGRAMS", "60")),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(programs(), steps)
     def check(program, steps):
         run = Run(tmp_path, *program)

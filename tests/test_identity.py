@@ -162,7 +162,9 @@ def test_default_names_restart(first, then):
     assert list(model.named_variables) == ["block/part/w", "block/part_1/w", "block_1/part/w", "block_1/part_1/w"]
 
 
-@pytest.mark.parametrize("initializer", ["ones", keras.initializers.Ones(), keras.initializers.Ones, tf.ones_initializer()])
+@pytest.mark.parametrize(
+    "initializer", ["ones", keras.initializers.Ones(), keras.initializers.Ones, tf.ones_initializer()]
+)
 def test_initializers(initializer):
     model = template("model")(lambda: get_variable("w", [2], initializer=initializer))
     assert_close(model(), np.ones(2))
@@ -356,14 +358,20 @@ def test_a_layer_that_makes_variables_in_its_call(first, then):
 @both_modes
 @pytest.mark.parametrize(
     "make",
-    [lambda x: tf.Variable(x), lambda x: get_variable("w", x.shape, x.dtype), lambda x: get_variable("w", initializer=x)],
+    [
+        lambda x: tf.Variable(x),
+        lambda x: get_variable("w", x.shape, x.dtype),
+        lambda x: get_variable("w", initializer=x),
+    ],
 )
 @pytest.mark.parametrize("other, text", [(tf.ones(3), r"float32 \(3,\)"), (tf.ones(2, tf.float64), r"float64 \(2,\)")])
 def test_another_shape_or_dtype(mode, make, other, text):
     model = template("model")(lambda x: make(x) + 0)
     model(tf.ones(2)), model(tf.ones(2))
     line = r"\S+test_identity.py:\d+"
-    with pytest.raises(TemplateError, match=rf"'model'.* as float32 \(2,\) at {line}, but {line} asks for {text}.*clone"):
+    with pytest.raises(
+        TemplateError, match=rf"'model'.* as float32 \(2,\) at {line}, but {line} asks for {text}.*clone"
+    ):
         mode(model)(other)
 
 
@@ -479,3 +487,51 @@ def test_a_captured_layer_behind_many_objects():
     table = [[object(), []] for _ in range(20_000)] + [[snt.Linear(3), snt.Linear(3)]]
     model = template("model")(lambda index: table[-1][index](X))
     assert not np.allclose(model(0), model(1))
+
+
+def test_layers_that_the_function_caches_by_key_never_share():
+    heads = {}
+
+    @template
+    def model(x, task):
+        if task not in heads:
+            heads[task] = snt.Linear(3)
+        return heads[task](x)
+
+    assert_close(model(X, "a"), model(X, "a"))
+    with pytest.raises(TemplateError, match="both are kept"):
+        model(X, "b")
+
+
+def test_a_log_of_each_calls_layers_is_no_cache():
+    log = []
+    model = template("model")(lambda: log.append(snt.Linear(3)) or log[-1](X))
+    assert_close(model(), model())
+
+
+@both_orders
+def test_a_captured_sequential_of_layers_that_make_variables_in_call(first, then):
+    class Scale(keras.layers.Layer):
+        def call(self, x):
+            return x * weight()
+
+    captured = keras.Sequential([Scale(), Scale()])
+    model = template("model")(lambda x: captured(x))
+    outputs = [first(model)(X), then(model)(X)]
+    assert_close(outputs, [X * tf.reduce_prod(model.variables)] * 2)
+    assert len(model.variables) == 2
+
+
+@both_orders
+def test_a_plain_constructor_starts_weights_once_and_updates_state_each_time(first, then):
+    class Net:
+        def __init__(self):
+            self.w, self.calls = tf.Variable(0.0), tf.Variable(0.0, trainable=False)
+            self.w.assign(5.0)
+            self.calls.assign(self.calls + 1)
+
+    model = template("model")(lambda: Net().w + 0)
+    assert float(first(model)()) == 5
+    model.variables[0].assign(7.0)
+    then(model)()
+    assert_close(model.variables, [7, 2])

@@ -13,7 +13,9 @@ from templates import TemplateError, once, template
 
 layers, L2 = keras.layers, keras.regularizers.L2
 random = np.random.default_rng(0)
-FLAT, SEQUENCE, IMAGE = (tf.constant(random.normal(size=shape), tf.float32) for shape in [(4, 3), (4, 5, 3), (4, 6, 6, 2)])
+FLAT, SEQUENCE, IMAGE = (
+    tf.constant(random.normal(size=shape), tf.float32) for shape in [(4, 3), (4, 5, 3), (4, 6, 6, 2)]
+)
 IDS = tf.constant([[0, 1, 2], [2, 3, 1]])
 TABLE = random.normal(size=(4, 3)).astype("float32")
 
@@ -25,7 +27,9 @@ def functional():
 
 
 def partly_frozen():
-    base = keras.Sequential([keras.Input([3]), layers.Dense(3, kernel_regularizer=L2(0.1)), layers.BatchNormalization()])
+    base = keras.Sequential(
+        [keras.Input([3]), layers.Dense(3, kernel_regularizer=L2(0.1)), layers.BatchNormalization()]
+    )
     base.trainable = False
     return keras.Sequential([base, layers.Dense(2)])
 
@@ -69,7 +73,10 @@ CASES = {
     "bidirectional": (lambda: layers.Bidirectional(layers.GRU(2)), SEQUENCE),
     "conv_lstm": (lambda: layers.ConvLSTM1D(2, 2), IMAGE),
     "time_distributed": (lambda: layers.TimeDistributed(layers.Dense(2)), SEQUENCE),
-    "sequential": (lambda: keras.Sequential([layers.Dense(3), keras.Sequential([layers.Dense(3), layers.Dense(3)])]), FLAT),
+    "sequential": (
+        lambda: keras.Sequential([layers.Dense(3), keras.Sequential([layers.Dense(3), layers.Dense(3)])]),
+        FLAT,
+    ),
     "functional": (functional, FLAT),
     "subclass": (Block, FLAT),
     "constraint": (lambda: layers.Dense(2, kernel_constraint=keras.constraints.MaxNorm(0.1)), FLAT),
@@ -143,7 +150,10 @@ def test_a_traced_first_call_has_the_same_paths_and_values(name):
 
 
 @both_modes
-@pytest.mark.parametrize("make", [lambda: snt.nets.MLP([3, 2]), lambda: snt.LayerNorm(-1, True, True), lambda: snt.BatchNorm(True, True, 0.5)])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: snt.nets.MLP([3, 2]), lambda: snt.LayerNorm(-1, True, True), lambda: snt.BatchNorm(True, True, 0.5)],
+)
 def test_sonnet(mode, make):
     def apply(module, x):
         return module(x, is_training=True) if isinstance(module, snt.BatchNorm) else module(x)
@@ -156,8 +166,13 @@ def test_sonnet(mode, make):
     assert_close(*(sorted(float(tf.reduce_sum(v)) for v in one.variables) for one in (model, module)))
 
 
-@pytest.mark.parametrize("wrap", [eagerly, tf.function, lambda f: lambda x: next(iter(tf.data.Dataset.from_tensors(x).map(f)))])
-@pytest.mark.parametrize("make", [lambda: layers.Dropout(0.5), lambda: layers.RandomRotation(0.4), lambda: layers.RandomTranslation(0.3, 0.3)])
+@pytest.mark.parametrize(
+    "wrap", [eagerly, tf.function, lambda f: lambda x: next(iter(tf.data.Dataset.from_tensors(x).map(f)))]
+)
+@pytest.mark.parametrize(
+    "make",
+    [lambda: layers.Dropout(0.5), lambda: layers.RandomRotation(0.4), lambda: layers.RandomTranslation(0.3, 0.3)],
+)
 def test_random_state_advances(wrap, make):
     call = wrap(template("model")(lambda x: make()(x, training=True)))
     assert len({call(IMAGE).numpy().tobytes() for _ in range(3)}) == 3

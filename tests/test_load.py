@@ -171,7 +171,9 @@ def test_not_strict(built):
 
 @built_or_not
 def test_partitions_take_their_slices(built):
-    model = template("m")(lambda: tf.convert_to_tensor(v1.get_variable("w", [5], partitioner=v1.fixed_size_partitioner(2))))
+    model = template("m")(
+        lambda: tf.convert_to_tensor(v1.get_variable("w", [5], partitioner=v1.fixed_size_partitioner(2)))
+    )
     if built:
         model()
     model.load({"w": np.arange(5, dtype=np.float32)})

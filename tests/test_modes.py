@@ -38,12 +38,19 @@ def v1_names(x):
 
 
 def our_names(x):
-    return explicit(x, get_variable("w", [3, 3], initializer=tf.constant_initializer(W)), get_variable("b", initializer=B))
+    return explicit(
+        x, get_variable("w", [3, 3], initializer=tf.constant_initializer(W)), get_variable("b", initializer=B)
+    )
 
 
 def dense():
     constant = tf.constant_initializer
-    return keras.layers.Dense(3, "tanh", kernel_initializer=lambda shape, dtype: constant(W)(shape), bias_initializer=lambda shape, dtype: constant(B)(shape))
+    return keras.layers.Dense(
+        3,
+        "tanh",
+        kernel_initializer=lambda shape, dtype: constant(W)(shape),
+        bias_initializer=lambda shape, dtype: constant(B)(shape),
+    )
 
 
 def inline_keras(x):
@@ -225,7 +232,9 @@ def test_v1_graph(name, context, new_control_flow):
     assert_close(*gradients)
 
 
-@pytest.mark.parametrize("name", ["variables_from_arrays", "variables_from_callables", "v1_names", "our_names", "method"])
+@pytest.mark.parametrize(
+    "name", ["variables_from_arrays", "variables_from_callables", "v1_names", "our_names", "method"]
+)
 @pytest.mark.parametrize("built", [True, False])
 def test_a_trace_has_no_op_that_the_explicit_model_lacks(name, built):
     def op_types(model):

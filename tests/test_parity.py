@@ -55,7 +55,9 @@ def getters(make):
 
 
 def getter_that_casts(make):
-    made = make("s", weight, custom_getter_=lambda getter, *args, **kwargs: tf.cast(getter(*args, **kwargs), tf.float16))
+    made = make(
+        "s", weight, custom_getter_=lambda getter, *args, **kwargs: tf.cast(getter(*args, **kwargs), tf.float16)
+    )
     return [made], [made(), made()]
 
 
@@ -138,7 +140,14 @@ SCENARIOS = [
     shared_through_reuse,
     pytest.param(v1_layers, marks=needs_v1_layers),
 ]
-LISTS = "variables trainable_variables non_trainable_variables global_variables local_variables weights".split()
+LISTS = [
+    "variables",
+    "trainable_variables",
+    "non_trainable_variables",
+    "global_variables",
+    "local_variables",
+    "weights",
+]
 
 
 def describe(item):
@@ -186,7 +195,9 @@ def test_same_sharing_eagerly_and_traced(scenario, mode):
         return [(name and name.removeprefix(root.name + "/"), *rest) for name, *rest in described]
 
     assert relative(seen["results"]) == expected["results"]
-    assert [relative(map(describe, one.variables)) for one in seen["made"]] == [one["variables"] for one in expected["lists"]]
+    assert [relative(map(describe, one.variables)) for one in seen["made"]] == [
+        one["variables"] for one in expected["lists"]
+    ]
 
 
 def test_a_unique_name_cannot_be_used_twice():

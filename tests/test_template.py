@@ -27,7 +27,9 @@ def centre(x):
 # Rule 7
 
 
-@pytest.mark.parametrize("call", [lambda f, x: f(x), lambda f, x: tf.function(f)(x), lambda f, x: (f.build(x), f(x))[1]])
+@pytest.mark.parametrize(
+    "call", [lambda f, x: f(x), lambda f, x: tf.function(f)(x), lambda f, x: (f.build(x), f(x))[1]]
+)
 def test_initial_value_from_the_inputs(call):
     model = template(centre)
     assert_close(call(model, tf.constant([1.0, 3.0])), np.array([-1, 1]))
@@ -68,7 +70,9 @@ def test_initial_value_from_other_variables_and_functions():
     assert_close([twice, more], [np.append(2 * w, 2), np.append(2 * w + 1, 3)])
 
 
-@pytest.mark.parametrize("call", [lambda f, x: tf.function(f)(x), lambda f, x: next(iter(tf.data.Dataset.from_tensors(x).map(f)))])
+@pytest.mark.parametrize(
+    "call", [lambda f, x: tf.function(f)(x), lambda f, x: next(iter(tf.data.Dataset.from_tensors(x).map(f)))]
+)
 def test_autograph_converts_the_function(call):
     @template
     def absolute(x):
@@ -196,7 +200,13 @@ def test_paths_have_no_process_wide_counters():
     for _ in range(2):
         model = template(body)
         model(X)
-        assert list(model.named_variables) == ["dense/kernel", "dense_1/kernel", "dense_1/bias", "head/kernel", "linear/w"]
+        assert list(model.named_variables) == [
+            "dense/kernel",
+            "dense_1/kernel",
+            "dense_1/bias",
+            "head/kernel",
+            "linear/w",
+        ]
 
 
 # Rule 10
@@ -228,6 +238,33 @@ def test_what_a_captured_layer_built_in_a_failed_call_is_listed_after_the_retry(
     assert same_objects(model.variables, [layer.w, layer.b])
 
 
+def test_what_a_failed_call_left_on_self_is_listed_after_the_retry():
+    class Lazy:
+        kept = None
+
+        @template
+        def forward(self, size):
+            if self.kept is None:
+                self.kept = tf.Variable(1.0, name="kept")
+            self.latest = tf.Variable(tf.ones(size), name="latest")
+            return 1 / (size - 1)
+
+    lazy = Lazy()
+    with pytest.raises(ZeroDivisionError):
+        lazy.forward(1)
+    lazy.forward(2)
+    assert same_objects(
+        [lazy.forward.named_variables.pop(path) for path in ("kept", "latest")], [lazy.kept, lazy.latest]
+    )
+    assert len(lazy.forward.variables) == 2
+
+
+def test_a_template_from_once_is_a_child():
+    parent = template("parent")(lambda x: once(lambda: make_template("inner", linear))(x))
+    assert_close(parent(X), parent(X))
+    assert list(parent.named_variables) == ["inner/w"]
+
+
 # build and clone
 
 
@@ -240,7 +277,11 @@ def test_build_traces_both_branches_and_runs_nothing(argument):
         return tf.cond(inputs["x"][0, 0] > 0, lambda: get_variable("a", []) + 0, lambda: get_variable("b", []) + 0)
 
     model.build({"x": argument})
-    assert (model.built, list(model.named_variables), int(model.named_variables["calls"])) == (True, ["calls", "a", "b"], 0)
+    assert (model.built, list(model.named_variables), int(model.named_variables["calls"])) == (
+        True,
+        ["calls", "a", "b"],
+        0,
+    )
 
 
 def test_clone_is_unbuilt_and_independent():

@@ -1,0 +1,50 @@
+"""The objects whose methods are making a variable: layers, modules, optimizers and the user's own."""
+
+from __future__ import annotations
+
+import functools
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from . import _keras
+from ._sites import known
+
+_TENSORFLOW_KINDS = {
+    tf.Module: "layer",
+    tf.random.Generator: "generator",
+    tf.compat.v1.train.Optimizer: "optimizer",
+    tf.train.ExponentialMovingAverage: "optimizer",
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of_class(cls: type) -> str | None:
+    kinds = (kind for base, kind in _TENSORFLOW_KINDS.items() if issubclass(cls, base))
+    return _keras.kind_of(cls) or next(kinds, None)
+
+
+def kind_of(item: object) -> str | None:
+    """What a library's object is, if it is one that keeps the variables it makes."""
+    cls: type = type(item)
+    return _kind_of_class(cls)
+
+
+def has_folder(item: object) -> bool:
+    """Whether an object's name is a part of its variables' paths."""
+    return kind_of(item) in ("layer", "optimizer")
+
+
+def is_template(item: object) -> bool:
+    return kind_of(item) == "layer" and "_store" in vars(item) and hasattr(type(item), "with_values")
+
+
+def owners_in(methods: list[FrameType], instance: object) -> list[Any]:
+    """The objects of these method frames, outermost first, but for the template's own `instance`."""
+    owners = {}
+    for frame in reversed(methods):
+        owner = frame.f_locals.get("self")
+        if owner is not instance and (kind_of(owner) or not known[id(frame.f_code)].is_library):
+            owners[id(owner)] = owner
+    return list(owners.values())
