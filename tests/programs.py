@@ -122,10 +122,11 @@ class Writer:
         expression = self.expression(node, before)
         return "".join(before) + f"x = {expression}\n"
 
-    def expression(self, node, before):
+    def expression(self, node, before, in_conditional=False):
         if node.form in KINDS:
             return f"mix({KINDS[node.form].format(name='ab'[node.detail], index=node.detail)})"
-        if node.form in ("sequence", "if", "tensor_if", "for"):
+        # AutoGraph in TensorFlow 2.10 does not convert one conditional expression inside another.
+        if node.form in ("sequence", "if", "tensor_if", "for") or (in_conditional and node.form == "tensor_if_else"):
             name = next(self._names)
             before.append(f"def {name}(x):\n{_indent(self.statements(node))}    return x\n")
             return f"{name}(x)"
@@ -145,7 +146,9 @@ class Writer:
             "map_fn": "tf.reduce_sum(tf.map_fn(lambda x: {0}, tf.stack([x, 2 * x])), 0)",
             "scan": "tf.scan(lambda x, _: {0}, tf.range(2), x)[-1]",
         }
-        return forms[node.form].format(*(self.expression(part, before) for part in node.parts), i=node.detail)
+        in_conditional |= node.form.endswith("if_else")
+        parts = [self.expression(part, before, in_conditional) for part in node.parts]
+        return forms[node.form].format(*parts, i=node.detail)
 
 
 def _indent(text):
