@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +64,9 @@ class Call:
     # While `once` runs its factory: what it has made, and under which objects.
     factory_made: list[tuple[Entry, Any]] | None = None
     stand_ins: dict[Store, Any] | None = None
-    # Whether the Keras layer that called the template is frozen.
+    # The innermost Keras layer that is running, and that layer again if it makes this call itself.
+    layer: Any = None
+    host: Any = None
     is_frozen = False
     name_counters: _keras.Counters | None = None
     _outside: Reach | None = None
@@ -105,6 +107,12 @@ class Call:
         self.at_end(functools.partial(setattr, entry, "maker", None))
         return entry
 
+    def ancestors(self) -> Iterator[Call]:
+        call = self.parent
+        while call:
+            yield call
+            call = call.parent
+
     def thread_is_foreign(self) -> bool:
         call = running.call
         while call and call is not self:
@@ -115,6 +123,18 @@ class Call:
         if self.endings is None:
             self.endings = collections.deque()
         self.endings.insert(0 if first else len(self.endings), action)
+
+    def finish(self) -> None:
+        """Does what was left for the end of the call: all of it, also if a part refuses."""
+        failure = None
+        while self.endings:
+            try:
+                self.endings[0]()
+            except TemplateError as error:
+                failure = failure or error
+            self.endings.popleft()
+        if failure:
+            raise failure
 
     def wait_for_layers_to_build(self) -> None:
         """Keeps other threads from building layers until this call ends. Replicas take turns anyway."""

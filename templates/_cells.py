@@ -55,10 +55,6 @@ class Cell(Template[..., Any]):
 
     call = __call__
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.call)
-
     def __getattr__(self, attribute: str) -> Any:
         if attribute in ("state_size", "output_size"):
             raise AttributeError(f"The cell {self.name!r} has no {attribute}. Pass {attribute}=... to wrap_cell.")

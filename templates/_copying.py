@@ -151,7 +151,8 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
     # Keras copies a layer by saving it, so the copy's variables must be looked up in it again.
     holders = Reach(store.objects, without=CODE)
     in_keras: dict[int, Any] = {}
-    for holder in [*owned.everything(), *holders.everything()]:
+    copied = {id(item): item for item in [*owned.everything(), *holders.everything()]}
+    for holder in copied.values():
         if _keras.kind_of(type(holder)) in ("layer", "optimizer"):
             for index, variable in enumerate(_keras.variables_of(holder)):
                 in_keras.setdefault(id(variable), (holder, index))
@@ -171,9 +172,21 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
             for key, entry in store.by_place.items()
             if entry in numbers and (entry.is_object or not entry.is_kept)
         },
+        # A Sonnet module forgets in a new process that it has built, and asks again.
+        "by_owner": [
+            (key[0][0], [copied[owner] for owner in key[0][1:]], key[1], numbers[entry])
+            for key, entry in store.by_place.items()
+            if entry in numbers and _may_ask_again(key, entry, copied)
+        ],
         "numbered": sorted(store.paths.numbered),
         "skippable": store.skippable,
     }
+
+
+def _may_ask_again(key: Any, entry: Entry, copied: dict[int, Any]) -> bool:
+    if not (entry.is_kept and entry.is_variable and isinstance(key[1], int)):
+        return False
+    return all(owner in copied and not _keras.kind_of(type(copied[owner])) for owner in key[0][1:])
 
 
 def _is_copied(store: Store, entry: Entry, owned: Reach, reachable: Reach) -> bool:
@@ -244,6 +257,9 @@ def _fill_store(store: Store, state: dict[str, Any]) -> None:
     entries = [_entry_from(saved, store, inner) for saved in state["entries"]]
     store.by_name.update({name: entries[number] for name, number in state["by_name"].items()})
     store.by_place.update({key: entries[number] for key, number in state["by_place"].items()})
+    for place, owners, count, number in state["by_owner"]:
+        store.by_place[(place, *map(id, owners)), count] = entries[number]
+        entries[number].pinned = tuple(owners)
     for name, entry in store.by_name.items():
         store.published.add_name(entry.value, store.scope.names.variables, name, entry.value)
     store.paths.numbered.update(state["numbered"])
@@ -264,6 +280,8 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
         entry.weight = _keras.weight_in(holder, entry.value)
     if saved["keeper"] is not None:
         entry.keeper = lambda: saved["keeper"]
+        if not saved["in_keras"]:
+            store.folders[id(saved["keeper"])] = entry.path.rpartition("/")[0] + "/"
     if saved["is_guarded"]:
         guard(entry, store.name)
     if entry.is_object:

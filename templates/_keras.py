@@ -66,6 +66,15 @@ def kind_of(cls: type) -> str | None:
     return next((_KINDS[name] for name in bases if name in _KINDS), None)
 
 
+def is_layer(item: object) -> bool:
+    return kind_of(type(item)) == "layer" and hasattr(item, "_losses")
+
+
+def is_engine_of(outer: object, inner: object) -> bool:
+    """A Keras 3 `Sequential` builds its layers itself, and calls them through a functional model."""
+    return getattr(outer, "__dict__", {}).get("_functional") is inner
+
+
 def is_keras_3(layer: Any) -> bool:
     return hasattr(layer, "_tracker")
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from ._errors import TemplateError, listing, refusal
-from ._sources import open_source
+from ._saved import open_source
 from ._store import Entry, Store
 
 _PART = re.compile(r"/part_\d+$")

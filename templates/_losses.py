@@ -24,8 +24,8 @@ def note_layer(layer: Any) -> None:
             call.layers[id(layer)] = (layer, [loss for losses in _keras.added_losses(layer) for loss in losses])
 
 
-def collect(call: Call, clear: bool) -> None:
-    """Gathers what the call's layers added. With `clear`, a Keras model will get them from us."""
+def collect(call: Call) -> None:
+    """Gathers what the call's layers added. A Keras layer that made the call will get them from us."""
     found = {id(loss): loss for loss in call.losses}
     for layer, earlier in (call.layers or {}).values():
         known = set(map(id, earlier))
@@ -37,7 +37,7 @@ def collect(call: Call, clear: bool) -> None:
                     if id(loss) not in known and not _keras.is_from_shape_inference(loss)
                 }
             )
-            if clear:
+            if call.host is not None:
                 losses[:] = [loss for loss in losses if id(loss) in known]
     call.layers, call.losses = None, tuple(found.values())
     call.store.latest_losses.terms = call.losses

@@ -81,10 +81,9 @@ class NamedRequests(_tf.VariableStore):
 
     def __init__(self, call: Call, scope: Scope, asked: Any, reuse: Any) -> None:
         super().__init__()
-        self._partitioned_vars = dict.copy(scope.names.partitioned) if scope.names.partitioned else {}
+        self._partitioned_vars = dict(scope.names.partitioned)
         self._call, self._scope, self._asked = call, scope, asked
         self._reuse = reuse or scope._reuse
-        self._whole: tuple[str, list[int]] | None = None
 
     def get_variable(self, name: str, *args: Any, **options: Any) -> Any:
         if name in self._partitioned_vars and options.get("partitioner") is None and self._reuse:
@@ -169,7 +168,7 @@ class NamedRequests(_tf.VariableStore):
         else:
             if options.get("trainable") is not False and not entry.is_kept:
                 call.check_new(repr(path), entry.where, is_named=True)
-            entry.path = store.paths.take_numbered(path) if path in store.members else store.paths.take(path)
+            entry.path = store.take_path(path)
             if info := options.get("partition_info"):
                 entry.part_of = (list(info.full_shape), list(info.var_offset))
             entry.keeper = None if layer is None else weakref.ref(layer)

@@ -42,9 +42,10 @@ def is_template(item: object) -> bool:
 
 def owners_in(methods: list[FrameType], instance: object) -> list[Any]:
     """The objects of these method frames, outermost first, but for the template's own `instance`."""
-    owners = {}
+    owners, outer = {}, instance
     for frame in reversed(methods):
         owner = frame.f_locals.get("self")
-        if owner is not instance and (kind_of(owner) or not known[id(frame.f_code)].is_library):
-            owners[id(owner)] = owner
+        is_relevant = kind_of(owner) or not known[id(frame.f_code)].is_library
+        if is_relevant and owner is not instance and not _keras.is_engine_of(outer, owner):
+            owners[id(owner)] = outer = owner
     return list(owners.values())

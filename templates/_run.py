@@ -10,16 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import _keras, _losses, _tf
+from . import _first_call, _keras, _losses, _tf
 from ._call import Call, Values, running
+from ._children import list_in_parent
 from ._creation import creators
 from ._errors import TemplateError, refusal
-from ._owners import is_template, kind_of
 from ._places import follow
-from ._reach import Reach
-from ._scopes import OpenedScopes, open_scope
+from ._scopes import OpenedScopes
 from ._sites import remembered_source
-from ._store import Entry, Store
+from ._store import Store
 from ._variables import creator
 
 
@@ -35,30 +34,29 @@ def run(
     outer_call, outer_creators = running.call, creators._variable_creator_stack
     outer_scope, outer_opened = scopes.current_scope, scopes.variable_scopes_count
     call = Call(store, (function, args, kwargs), scopes, values)
-    others, parent, host = outer_creators, outer_call, None
+    others, parent = outer_creators, outer_call
     if others and others[-1][0] == _tf.OUR_PRIORITY:
         # A replica's thread has a copy of the creators, and so knows its parent.
         *others, (_, parents_creator) = others
         parent = parent or parents_creator.__self__
-    if parent is None:
-        host = _keras.watch_layers(_losses.note_layer)
-    elif parent.stand_ins and store in parent.stand_ins:
+    if parent and parent.stand_ins and store in parent.stand_ins:
         return parent.stand_ins[store](*args, **kwargs)
     if store.graph or not is_eager:
         _check_graph(store)
+    call.layer = _keras.watch_layers(_losses.note_layer)
     try:
-        if parent:
-            call.inherit(parent, in_same_thread=parent is outer_call)
-        if not store.built or store.meets_objects or host is not None:
-            _prepare(call, host)
-        if parent:
-            _tell_parent(template, call, outer_scope, outer_opened)
+        if not store.built:
+            _first_call.begin(call)
+        elif store.meets_objects:
+            call.note_outside_objects()
+        if parent or store.stand_ins or call.layer is not None:
+            _join_caller(template, call, parent, outer_call, outer_scope, outer_opened)
         call.frame, running.call = sys._getframe(), call
         scopes.current_scope, scopes.variable_scopes_count = store.scope.duplicate(), OpenedScopes()
         creators._variable_creator_stack = [*others, (_tf.OUR_PRIORITY, MethodType(creator, call))]
         result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
         if call.endings or call.layers or call.losses or call.is_first or store.skippable or store.has_losses:
-            _conclude(call, host, is_eager)
+            _conclude(call, is_eager)
     except BaseException:
         _abandon(call)
         raise
@@ -67,33 +65,40 @@ def run(
         running.call, creators._variable_creator_stack = outer_call, outer_creators
         scopes.current_scope, scopes.variable_scopes_count = outer_scope, outer_opened
         call.frame = call.notes = None
-    if host is not None:
-        template._join_layer(host, call.losses)
+    if call.host is not None:
+        template._join_layer(call.host, call.losses)
+    elif call.is_first and _keras.is_layer(call.instance):
+        template._join_layer(call.instance, ())
     return result
 
 
-def _prepare(call: Call, host: Any) -> None:
+def _join_caller(
+    template: Any, call: Call, parent: Call | None, outer_call: Call | None, outer_scope: Any, outer_opened: Any
+) -> None:
+    """Relates the call to the template, and to the Keras layer, that makes it."""
     store = call.store
-    if not store.built:
-        _begin_first_call(call)
-    if store.meets_objects or call.is_first:
-        call.note_outside_objects()
-        if call.is_first and any(map(_builds_itself, call.outside_objects())):
-            call.wait_for_layers_to_build()
+    if parent:
+        call.inherit(parent, in_same_thread=parent is outer_call)
+        if store not in parent.store.children:
+            list_in_parent(template, parent, outer_scope)
+        if parent is outer_call:
+            # The parent's numbered scopes must come out the same as when this one was opened.
+            outer_opened.note(store.scope.name, opened=True)
     if store.stand_ins:
         call.stand_ins = {**store.stand_ins(), **(call.stand_ins or {})}
-    if host is not None:
-        call.is_frozen = not host.trainable
+    if call.layer is not None and not (parent and parent.layer is call.layer):
+        call.host = call.layer
+        call.is_frozen |= not call.host.trainable
 
 
-def _conclude(call: Call, host: Any, is_eager: bool) -> None:
-    _finish(call)
+def _conclude(call: Call, is_eager: bool) -> None:
+    call.finish()
     if call.store.skippable and is_eager:
         _check_nothing_skipped(call)
     if call.layers or call.losses or call.store.has_losses:
-        _losses.collect(call, clear=host is not None)
+        _losses.collect(call)
     if call.is_first:
-        _commit(call)
+        _first_call.succeed(call)
 
 
 def _trace(call: Call, caller: FrameType) -> Any:
@@ -133,108 +138,11 @@ def _check_graph(store: Store) -> None:
         )
 
 
-def _begin_first_call(call: Call) -> None:
-    store = call.store
-    with store.lock:
-        call.is_first = not store.built
-        if call.is_first:
-            store.first_calls.add(call)
-            if not store.has_scope:
-                open_scope(store)
-
-
-def _builds_itself(item: object) -> bool:
-    return bool(kind_of(item)) and not is_template(item)
-
-
-def _commit(call: Call) -> None:
-    store, ancestors = call.store, []
-    ancestor = call.parent
-    while ancestor:
-        ancestors.append(ancestor)
-        ancestor = ancestor.parent
-    with store.lock:
-        if not store.built and all(ancestor.store is not store for ancestor in ancestors):
-            _list_left_over(call)
-            store.commit()
-        _end_first_call(call)
-
-
-def _list_left_over(call: Call) -> None:
-    """Lists what a failed call stored on `self` or in a closure, and this call has used from there."""
-    store = call.store
-    held = Reach(call.roots)
-    for entry in store.left_over:
-        if entry.value in held:
-            entry.path = (
-                store.paths.take_numbered(entry.path) if entry.path in store.members else store.paths.take(entry.path)
-            )
-            store.add(entry)
-    store.left_over = []
-
-
-def _end_first_call(call: Call) -> None:
-    store = call.store
-    with store.lock:
-        if not store.built and store.first_calls <= {call}:
-            held = Reach(call.roots)
-            own = (entry for entry in store.members.values() if entry.is_variable and not entry.keeper)
-            store.left_over += [entry for entry in own if not entry.is_kept and entry.value in held]
-            store.roll_back()
-        # A template made inside another is undone with it, so it leaves binding to that one.
-        elif store.built and not (store.is_inner and call.parent and call.parent.store.first_calls):
-            store.bind_restored()
-        store.first_calls.discard(call)
-
-
 def _abandon(call: Call) -> None:
     with contextlib.suppress(TemplateError):  # The first error is the one to report.
-        _finish(call)
+        call.finish()
     if call.is_first:
-        _end_first_call(call)
-
-
-def _tell_parent(template: Any, call: Call, outer_scope: Any, outer_opened: Any) -> None:
-    assert call.parent is not None
-    if call.store not in call.parent.store.children:
-        _list_in_parent(template, call.parent, outer_scope)
-    if not call.is_threads_first:
-        # The parent's numbered scopes must come out the same as when this one was opened.
-        outer_opened.note(call.store.scope.name, opened=True)
-
-
-def _list_in_parent(template: Any, parent: Call, outer_scope: Any) -> None:
-    store, family = template._store, parent.store
-    with family.lock:
-        if store is family or store in family.children:
-            return
-        base = getattr(outer_scope, "folder", "") + (store.unique_name or store.name)
-        path = store.scope.name.removeprefix(family.scope.prefix)
-        if (
-            store.scope.names is family.scope.names
-            and store.scope.name.startswith(family.scope.prefix)
-            and path not in family.members
-        ):
-            family.paths.numbered.add(base)
-            family.paths.take(path)
-        else:
-            path = family.paths.take_numbered(base)
-        where = parent.where(sys._getframe(1))
-        family.add(Entry(store if store.is_inner else template, where, path, child=store))
-
-
-def _finish(call: Call) -> None:
-    """Does what was left for the end of the call: all of it, also if a part fails."""
-    failure = None
-    endings = call.endings
-    while endings:
-        try:
-            endings[0]()
-        except TemplateError as error:
-            failure = failure or error
-        endings.popleft()
-    if failure:
-        raise failure
+        _first_call.end(call)
 
 
 def _check_nothing_skipped(call: Call) -> None:

@@ -6,6 +6,7 @@ import ast
 import collections
 import dis
 import functools
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -66,7 +67,8 @@ class Source:
             function = "".join(f".{name}" for name in reversed(names))
             seen: collections.Counter[str] = collections.Counter()
             for other in self._calls_of[function]:
-                text = ast.unparse(other)
+                # Python versions differ in the spaces, brackets and quotes that they print.
+                text = re.sub(r"""[\s()'"]""", "", ast.unparse(other))
                 self._descriptions[other] = f"{function}: {text} #{seen[text]}"
                 seen[text] += 1
         return self._descriptions[call]

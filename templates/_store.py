@@ -146,6 +146,9 @@ class Store(Checkpointed):
     def _reachable_parts(self) -> list[Any]:
         return [self.objects]
 
+    def take_path(self, path: str) -> str:
+        return self.paths.take_numbered(path) if path in self.members else self.paths.take(path)
+
     def waiting(self) -> list[Pending]:
         """The values from `load` and from a checkpoint, the later first."""
         return [waiting for waiting in (self.pending, self.deferred_restore()) if waiting is not None]

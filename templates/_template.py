@@ -13,13 +13,12 @@ import tensorflow as tf
 
 from . import _configs, _copying, _hosts, _keras, _loading, _losses, _summary, _tf, _values
 from ._call import running
+from ._children import store_for
 from ._errors import TemplateError, refusal
-from ._identity import Request
-from ._recording import record
 from ._run import run
 from ._scopes import open_scope
 from ._sites import remember_source
-from ._store import Entry, Store
+from ._store import Store
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -54,7 +53,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         check_arguments(name, func, custom_getter)
         remember_source(getattr(func, "func", func), running.call is not None)
         store = Store(name, allow_new, custom_getter, unique_name)
-        self._attach(func, _store_from_last_call(store, instance) if running.call else store)
+        self._attach(func, store_for(store, instance))
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         # Past `tf.Module`, which would wrap the list and track the function.
@@ -76,7 +75,14 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     @property
     def __signature__(self) -> inspect.Signature:
         # Not `__wrapped__`: `tf.function` would call the bare function in our place.
-        return inspect.signature(self._func)
+        signature = inspect.signature(self._func)
+        if sys._getframe(2).f_code.co_name != "getfullargspec":
+            return signature
+        # That function gives a callable object's `self` too, and TensorFlow 2.10 counts on it.
+        first = inspect.Parameter(
+            "self_" if "self" in signature.parameters else "self", inspect.Parameter.POSITIONAL_ONLY
+        )
+        return signature.replace(parameters=[first, *signature.parameters.values()])
 
     @property
     def func(self) -> Callable[P, R]:
@@ -154,7 +160,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         """A template of the same function that is unbuilt, and will have variables of its own."""
         store, twin = self._store, object.__new__(type(self))
         fresh = Store(store.name, store.allow_new, store.custom_getter, None)
-        twin._attach(self._func, _store_from_last_call(fresh, None) if running.call else fresh)
+        twin._attach(self._func, store_for(fresh))
         twin.__dict__.update({name: getattr(self, name) for name in self._COPIED})
         return twin
 
@@ -252,21 +258,3 @@ def check_arguments(name: object, func: Any, custom_getter: object = None) -> No
                 "a generator or coroutine runs after its call has returned, when variables are no longer recorded. "
                 "Make a template of the step that it repeats, and call that from it.",
             )
-
-
-def _store_from_last_call(fresh: Store, instance: object) -> Store:
-    """A template made inside another goes by its place, as a variable does (rule 8)."""
-    call = running.call
-    assert call is not None
-    if call.factory_made is not None:
-        return fresh
-    if call.is_scratching:
-        raise call.refuse(f"the template {fresh.name!r} cannot start afresh on every call. Make it outside scratch().")
-    request = Request(call, f"{fresh.name}()", sys._getframe(2), instance)
-    with request.call.store.lock:
-        if entry := request.find():
-            return entry.value
-        # It gets a path when it is first called.
-        fresh.is_inner = not request.outside
-        record(request, Entry(fresh, call.where(request.frame)), trainable=False)
-        return fresh

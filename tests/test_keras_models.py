@@ -198,3 +198,22 @@ def test_export(tmp_path):
     model.export(str(tmp_path))
     loaded = tf.saved_model.load(str(tmp_path))
     assert_close(loaded.serve(X), model(X))
+
+
+def test_a_model_that_is_only_ever_called_inside_a_template():
+    model = HoldingModel()
+    outer = template("outer")(lambda x: model(x))
+    outer(X), outer(X)
+    assert len(model.trainable_weights) == len(outer.trainable_variables) == 4
+    assert_close(model.losses, outer.losses)
+
+
+def test_a_decorated_method_other_than_call():
+    class Autoencoder(keras.Model):
+        @template
+        def encode(self, x):
+            return regularized(x)
+
+    model = Autoencoder()
+    model.encode(X)
+    assert sum(len(layer.trainable_weights) for layer in model.layers) == 4

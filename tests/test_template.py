@@ -309,6 +309,11 @@ def test_any_string_is_a_name(name, first, then):
     assert (model.name, list(model.named_variables)) == (name, ["w", "Variable"])
 
 
+def test_tf_function_reads_the_signature():
+    model = tf.function(template("model")(lambda x, scale=2.0: x * scale))
+    assert_close([model(x=X), model(X, scale=3.0)], [2 * X, 3 * X])
+
+
 def test_a_template_can_be_an_argument_of_a_function():
     model = template(linear)
     assert_close(tf.function(lambda f, x: f(x))(model, X), model(X))
