@@ -78,13 +78,11 @@ def _holder_class(keras: Any) -> Any:
             if not host.trainable:
                 self.trainable = False
 
-        # Keras 3 saves the template itself, and can then load it before it is built.
+        # The template saves them, and can then load them before it is built.
         def save_own_variables(self, file: Any) -> None:
-            if not _keras.is_keras_3(self):
-                save_variables(self.__dict__["__store__"], file)
+            pass
 
         def load_own_variables(self, file: Any) -> None:
-            if not _keras.is_keras_3(self):
-                load_variables(self.__dict__["__store__"], file)
+            pass
 
     return TemplateVariables

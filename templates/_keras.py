@@ -11,7 +11,7 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -323,10 +323,7 @@ def unique_layer_name(keras: Any, text: str) -> str:
 
 def add_sublayer(host: Any, layer: Any, template: Any) -> None:
     """Keras refuses new state on a built layer, but learns of a template only when that is called."""
-    if not is_keras_3(host):
-        host.template_variables = [*getattr(host, "template_variables", ()), layer]
-        return
-    host._layers.append(layer)
+    (host._layers if is_keras_3(host) else host._self_tracked_trackables).append(layer)
     if not _is_within(template, vars(host)):
         # The saver goes by attributes.
         vars(host).setdefault("called_templates", []).append(template)
@@ -358,22 +355,36 @@ def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings,
 
 
 def finish_building_loaded_model() -> None:
-    """Traces the Keras 3 model that is being loaded, and builds its optimizer again.
+    """Traces the model that is being loaded, and loads its optimizer again.
 
     Keras skips `call` in a layer that has `build` or `compute_output_shape`, so its templates have no variables yet.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_load_state")
-    model = [frame.f_locals["saveable"] for frame in frames][-1]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    loader = [frame for frame in frames if frame.f_code.co_name == "_load_state"][-1]
+    model, weights, assets = (loader.f_locals[name] for name in loader.f_code.co_varnames[:3])
+    if is_keras_3(model):
+        _trace_keras_3_model(model)
+    else:
+        # Keras 2 forgets the shape if the model's `build` does not call its own.
+        configs = (frame.f_locals.get("config_dict") for frame in frames if frame.f_code.co_name == "load_model")
+        saved = (next(configs, None) or {}).get("build_config", {})
+        if shape := saved.get("input_shape", model._build_input_shape):
+            package_of(model).Model.build(model, shape)
+    optimizer = getattr(model, "optimizer", None)
+    if getattr(optimizer, "built", False) or getattr(optimizer, "_built", False):
+        model.compile_from_config(model.get_compile_config())
+        loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer")
+
+
+def _trace_keras_3_model(model: Any) -> None:
     inputs = getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+    shapes = model._build_shapes_dict or {}
     if inputs is not None:
         sys.modules["keras.src.backend"].compute_output_spec(model.call, inputs)
-    elif shapes := getattr(model, "_build_shapes_dict", None):
-        if len(shapes) == 1:
-            model._build_by_run_for_single_pos_arg(*shapes.values())
-        else:
-            model._build_by_run_for_kwargs(shapes)
-    if getattr(getattr(model, "optimizer", None), "built", False):
-        model.compile_from_config(model.get_compile_config())
+    elif len(shapes) == 1:
+        model._build_by_run_for_single_pos_arg(*shapes.values())
+    elif shapes:
+        model._build_by_run_for_kwargs(shapes)
 
 
 def _saveable_base() -> type:
@@ -384,7 +395,17 @@ def _saveable_base() -> type:
 
 
 class Saveable(_saveable_base()):  # type: ignore[misc]
+    """What Keras's savers need in order to call an attribute's `save_own_variables` and `load_own_variables`."""
+
     def _obj_type(self) -> str:
-        # The saver would go on into every attribute that is not on this list.
-        sys.modules[_KERAS_3_STATE].set_global_attribute("saving_attr_skiplist_Template", set(dir(self)))
-        return "Template"
+        return "Operation"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Keras 2 has no class to inherit but `Layer` itself, and would leave the template out of its files.
+        caller = sys._getframe(1)
+        return caller.f_globals["base_layer"].Layer if caller.f_code.co_name == "_is_keras_trackable" else type(self)
+
+    def __dir__(self) -> Iterable[str]:
+        # The savers would go on into the children and the cell, whose variables the template has saved.
+        return [] if sys._getframe(1).f_code.co_name in ("_walk_saveable", "_walk_trackable") else super().__dir__()

@@ -113,7 +113,7 @@ class Store(Checkpointed):
         self.lock = threading.RLock()
 
         self.by_name: dict[str, Entry] = {}
-        self.by_place: dict[Hashable, Entry] = {}
+        self.by_place: dict[Any, Entry] = {}
         self.children: dict[Store, Entry] = {}
         self.members: dict[str, Entry] = {}
         # The members again, in the form in which a parent `tf.Module` finds them.

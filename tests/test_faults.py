@@ -183,12 +183,15 @@ def test_memory_is_flat(options):
         for _ in range(calls):
             model(X)
         gc.collect()
-        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/templates/_*.py")])
+        sys._clear_type_cache()  # It keeps the names that TensorFlow looks up from C.
+        # TensorFlow 2.15 loses 40 bytes with each tensor, which would count against the line that runs a graph.
+        filters = [tracemalloc.Filter(True, "*/templates/_*.py"), tracemalloc.Filter(False, "*/templates/_tf.py")]
+        ours = tracemalloc.take_snapshot().filter_traces(filters)
         return sum(trace.size for trace in ours.traces)
 
     model(X)
     tracemalloc.start()
     try:
-        assert -held_after(50) + held_after(3000) < 48_000  # Less than the smallest object for each call.
+        assert -held_after(50) + held_after(1000) < 8000
     finally:
         tracemalloc.stop()
