@@ -27,6 +27,16 @@ class Checkpointed(_tf.Trackable):
     _restore: DeferredRestore | None = None
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if (
+            not self.built
+            and (self.pending or (self._restore and self._restore.has_values()))
+            and _tf.is_writing_checkpoint()
+        ):
+            raise refusal(
+                self.name,
+                "saved values are waiting for its first call, and this checkpoint would lack them. "
+                "Call it or build(...) it before saving.",
+            )
         return {path: child for entry in list(self.members.values()) for path, child in _trackables(entry).items()}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
@@ -74,6 +84,9 @@ class DeferredRestore:
 
     def __contains__(self, path: str) -> bool:
         return bool(self._waiting.get(path))
+
+    def has_values(self) -> bool:
+        return any(self._waiting.values())
 
     def value_for(self, entry: Entry, shape: tf.TensorShape | None, dtype: tf.DType | None) -> tf.Tensor | None:
         # A v1 graph restores through ops, which the user runs.

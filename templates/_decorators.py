@@ -120,6 +120,7 @@ def make_template(
     """
 
     def make(name: str, func: Any, instance: object = None) -> Template[..., Any]:
+        check_arguments(name, func, custom_getter_)
         bound = functools.partial(func, **kwargs) if kwargs else func
         made = Template(name, bound, custom_getter=custom_getter_, unique_name=unique_name_, instance=instance)
         if create_scope_now_:
@@ -132,4 +133,4 @@ def make_template(
         return Method(name_, func, make) if is_method(func) else make(name_, func)
 
     check_arguments(name_, decorate, custom_getter_)
-    return decorate if func_ is None else decorate(func_)
+    return decorate if func_ is None else make(name_, func_)

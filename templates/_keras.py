@@ -208,6 +208,13 @@ def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_deferred_initialize"
 
 
+def is_in_stateless_call() -> bool:
+    state = sys.modules.get(_KERAS_3_STATE)
+    return bool(
+        state and state.get_global_attribute("stateless_scope") and not state.get_global_attribute("symbolic_scope")
+    )
+
+
 @contextlib.contextmanager
 def outside_shape_inference() -> Iterator[None]:
     """Makes layers create their variables at once, which Keras 3 puts off while it infers shapes."""

@@ -19,6 +19,7 @@ _binding = threading.RLock()
 
 def is_method(func: Any) -> bool:
     """Whether a function was defined in a class body. `__set_name__` is not told under `tf.function`."""
+    func = getattr(func, "python_function", func)
     if not inspect.isfunction(func):
         return False
     scope = func.__qualname__.rpartition(".")[0]

@@ -87,6 +87,8 @@ def _join_caller(
     if store.stand_ins:
         call.stand_ins = {**store.stand_ins(), **(call.stand_ins or {})}
     if call.layer is not None and not (parent and parent.layer is call.layer):
+        if _keras.is_in_stateless_call():
+            raise call.refuse("Keras's stateless_call cannot replace its variables. Use with_values(...) instead.")
         call.host = call.layer
         call.is_frozen |= not call.host.trainable
 

@@ -53,7 +53,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         check_arguments(name, func, custom_getter)
         remember_source(getattr(func, "func", func), running.call is not None)
         store = Store(name, allow_new, custom_getter, unique_name)
-        self._attach(func, store_for(store, instance))
+        self._attach(_tf.with_own_traces(func), store_for(store, instance))
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         # Past `tf.Module`, which would wrap the list and track the function.
@@ -160,7 +160,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         """A template of the same function that is unbuilt, and will have variables of its own."""
         store, twin = self._store, object.__new__(type(self))
         fresh = Store(store.name, store.allow_new, store.custom_getter, None)
-        twin._attach(self._func, store_for(fresh))
+        twin._attach(_tf.with_own_traces(self._func), store_for(fresh))
         twin.__dict__.update({name: getattr(self, name) for name in self._COPIED})
         return twin
 

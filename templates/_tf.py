@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +53,7 @@ dtype_number, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple
 nothing_records = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 
 FuncGraph = tf.__internal__.FuncGraph
+_Function = tf.__internal__.function.Function
 
 # `tf.variable_creator_scope` can neither outrank later creators nor leave one out.
 OUR_PRIORITY = 1000
@@ -255,6 +258,15 @@ def conversion_of(generated: CodeType) -> Conversion | None:
     return None
 
 
+def with_own_traces(function: Any) -> Any:
+    """A `tf.function` again, without the graphs in which another template's variables may be."""
+    if type(function) is functools.partial:
+        inner = with_own_traces(function.func)
+        return function if inner is function.func else functools.partial(inner, *function.args, **function.keywords)
+    # Not a subclass, such as a function from a SavedModel, which has only its graphs.
+    return function._clone(function.python_function) if type(function) is _Function else function
+
+
 def unconverted(function: T) -> T:
     """Hides a function from AutoGraph. `do_not_convert` would wrap it, and hide its callees too."""
     vars(function)["autograph_info__"] = None
@@ -307,6 +319,15 @@ def keep_intact(error: BaseException) -> None:
     """Stops AutoGraph from replacing an exception with one of another type or message."""
     vars(error).pop("ag_error_metadata", None)
     vars(error)["ag_pass_through"] = True
+
+
+def is_writing_checkpoint() -> bool:
+    """An object's children are listed for restoring too, and it is not told which."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_code.co_name == "save" and frame.f_globals["__name__"].endswith(".checkpoint.checkpoint")
+        for frame in frames
+    )
 
 
 def position_being_restored() -> Any:

@@ -153,6 +153,27 @@ def test_a_checkpoint_of_tensorflows_template(tmp_path, mode, built):
     status.assert_consumed()
 
 
+@pytest.mark.parametrize("way", ["checkpoint", "load"])
+def test_values_that_are_waiting_are_not_dropped_from_a_new_checkpoint(tmp_path, way):
+    saved, model = template(every_kind), template(every_kind)
+    saved(X)
+    save(tmp_path / "empty", m=model)
+    if way == "load":
+        model.load(saved.named_variables)
+    else:
+        tf.train.Checkpoint(m=model).restore(save(tmp_path, m=saved)).expect_partial()
+    with pytest.raises(TemplateError, match="would lack them"):
+        save(tmp_path / "new", m=model)
+
+
+def test_a_template_as_the_root(tmp_path):
+    saved, model = template(every_kind), template(every_kind)
+    expected = saved(X)
+    status = tf.train.Checkpoint(model).read(tf.train.Checkpoint(saved).write(str(tmp_path / "state")))
+    assert_close(model(X), expected)
+    status.assert_consumed()
+
+
 def test_a_checkpoint_of_another_shape(tmp_path):
     saved = template("m")(lambda size: get_variable("w", [size]))
     model = saved.clone()

@@ -272,6 +272,14 @@ def with_scan(make, x):
     return tf.scan(lambda total, y: total + make(), x, 0.0)[-1]
 
 
+def with_foldl(make, x):
+    return tf.foldl(lambda total, y: total + make(), x, 0.0)
+
+
+def with_maximum_iterations(make, x):
+    return tf.while_loop(lambda _: True, lambda y: [y + make()], [x[0]], maximum_iterations=3)[0]
+
+
 def with_nested_loops(make, x):
     return tf.reduce_sum(tf.map_fn(lambda y: with_while_loop(make, y[None]), x)) / 3
 
@@ -282,7 +290,9 @@ def numbered_scope():
 
 
 @both_orders
-@pytest.mark.parametrize("loop", [with_while_loop, with_map_fn, with_scan, with_nested_loops])
+@pytest.mark.parametrize(
+    "loop", [with_while_loop, with_map_fn, with_scan, with_foldl, with_maximum_iterations, with_nested_loops]
+)
 @pytest.mark.parametrize(
     "make",
     [

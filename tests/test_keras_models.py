@@ -217,3 +217,31 @@ def test_a_decorated_method_other_than_call():
     model = Autoencoder()
     model.encode(X)
     assert sum(len(layer.trainable_weights) for layer in model.layers) == 4
+
+
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no stateless_call")
+def test_stateless_call_is_refused():
+    model = FORMS["as_layer"][0]()
+    with pytest.raises(TemplateError, match="with_values"):
+        model.stateless_call([2 * weight for weight in model.trainable_variables], [], X)
+
+
+def test_several_inputs_and_clone_model():
+    inputs = [keras.Input([3]), keras.Input([3])]
+    first = as_layer(template("pair")(lambda pair: pair[0] * get_variable("w", [3]) + pair[1]))
+    model = keras.Model(inputs, first(inputs))
+    assert_close(model([X, Y]), X * model.weights[0] + Y)
+    original = FORMS["as_layer"][0]()
+    clone = keras.models.clone_model(original)
+    assert clone.layers[0].template.variables[0] is not original.layers[0].template.variables[0]
+    clone.set_weights(original.get_weights())
+    assert_close(clone(X), original(X))
+
+
+@every_form
+def test_fit_under_a_strategy(form):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()).scope():
+        model = fitted(form)
+    before = model.get_weights()
+    model.fit(X, Y, verbose=0)
+    assert [np.allclose(old, new) for old, new in zip(before, model.get_weights())] == [False] * FORMS[form][1]

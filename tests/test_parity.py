@@ -115,6 +115,11 @@ def shared_through_reuse(make):
         return made, [first, made[1]()]
 
 
+def v1_variables_and_metrics(make):
+    made = make("s", lambda: v1.metrics.mean(tf.ones(2))[1] * tf.identity(weight()))
+    return [made], [made()]
+
+
 def v1_layers(make):
     def body():
         x = v1.layers.dense(v1.layers.dense(tf.ones([2, 3]), 3, kernel_regularizer=tf.reduce_sum), 2)
@@ -138,6 +143,7 @@ SCENARIOS = [
     nested,
     scope_entered_again,
     shared_through_reuse,
+    v1_variables_and_metrics,
     pytest.param(v1_layers, marks=needs_v1_layers),
 ]
 LISTS = [
@@ -178,7 +184,9 @@ def test_same_as_tensorflow_in_a_graph(scenario):
 
 
 @both_modes
-@pytest.mark.parametrize("scenario", [item for item in SCENARIOS if item is not shared_through_reuse])
+@pytest.mark.parametrize(
+    "scenario", [item for item in SCENARIOS if item not in (shared_through_reuse, v1_variables_and_metrics)]
+)
 def test_same_sharing_eagerly_and_traced(scenario, mode):
     expected = observe(scenario, v1.make_template)
     seen = {}

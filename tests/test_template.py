@@ -292,6 +292,22 @@ def test_clone_is_unbuilt_and_independent():
     assert twin(tf.ones([1, 5])).shape == (1, 3)
 
 
+@both_modes
+def test_templates_of_one_tf_function_are_independent(mode):
+    function = tf.function(linear)
+
+    class Traced:
+        @template
+        @tf.function
+        def forward(self, x):
+            return linear(x)
+
+    first = template(function)
+    models = [first, template(function), first.clone(), Traced().forward, Traced().forward]
+    assert_close([mode(model)(X) for model in models], [X @ model.named_variables["w"] for model in models])
+    assert len({id(model.variables[0]) for model in models}) == 5
+
+
 def test_looks_like_its_function():
     def body(x, scale=2):
         """Scales."""
