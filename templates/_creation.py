@@ -47,7 +47,7 @@ def create(call: Call, entry: Entry, next_creator: _tf.Creator, options: dict[st
         if len(lasting) + 1 < len(_tf.creators_of(graph)):
             return _construct(options, initial)
         with creators(lasting):
-            return next_creator(**options)
+            return next_creator(**options) if lasting else _tf.create_eagerly(next_creator, options)
     if callable(initial):
         # Most callables use nothing from the trace, and then they should leave nothing in it.
         with contextlib.suppress(Exception):

@@ -183,6 +183,15 @@ def direct_call(function: Any, dtypes: list[tf.DType], uses_xla: bool) -> Callab
     return call
 
 
+def create_eagerly(default_creator: Creator, options: dict[str, Any]) -> tf.Variable:
+    """Names a variable after making it. TensorFlow builds a kernel for each new name, which is half the cost."""
+    if not options["name"] or context.context().scope_name:
+        return default_creator(**options)
+    variable = default_creator(**{**options, "name": "Variable"})
+    variable._handle_name = options["name"] + ":0"
+    return variable
+
+
 def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:
     """Sets what Keras decides after creation; both properties are read-only."""
     for part in (variable, *getattr(variable, "_values", ())):
