@@ -138,7 +138,7 @@ def main() -> None:
     if not prompt or len(prompt) + arguments.tokens > config["n_positions"]:
         parser.error(f"the prompt must not be empty, and with the new tokens must fit in {config['n_positions']}")
     tokens = tf.function(generate)(model, tf.constant(prompt), arguments.tokens, config)
-    print(arguments.prompt + tokenizer.decode_tokens(tokens.numpy().tolist()))
+    print(arguments.prompt + tokenizer.decode(tokens.numpy().tolist()))
 
 
 if __name__ == "__main__":

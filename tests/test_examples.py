@@ -118,7 +118,9 @@ def test_gpt2_from_a_folder(gpt2, run):
 
 
 @pytest.mark.gpt2
-def test_gpt2_keeps_no_second_copy_of_its_weights():
+def test_gpt2_keeps_no_second_copy_of_its_weights(monkeypatch):
+    # So that the C library gives freed arrays back, and resident memory is what is in use.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     printed = python(
         "-c",
         "import gc, psutil, resource, tensorflow as tf, gpt2\n"
@@ -130,4 +132,5 @@ def test_gpt2_keeps_no_second_copy_of_its_weights():
         cwd=EXAMPLES,
     )
     peak, afterwards = map(float, printed.split())
-    assert peak < 2.3 and afterwards < 1.3, printed
+    # At the peak: the mapped file, the weights, and the one array that is being read.
+    assert peak < 2.5 and afterwards < 1.15, printed
