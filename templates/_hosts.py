@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import urllib.parse
 from typing import Any
@@ -15,21 +16,46 @@ from ._loading import load
 from ._store import Entry, Store
 
 
+@dataclasses.dataclass
+class _Link:
+    """What a holder has of a template. Keras does not look into an object of this class."""
+
+    store: Store
+    taken: set[Entry] = dataclasses.field(default_factory=set)
+    additions_seen: int = -1
+
+
 def join(host: Any, template: Any, losses: tuple[Any, ...]) -> None:
     """Called after each call of `template` that the layer `host` makes."""
     store: Store = template._store
+    holder_class = _holder_class(_keras.package_of(host))
     with store.lock:
-        holder_class = _holder_class(_keras.package_of(host))
-        holders = {vars(layer)["__store__"]: layer for layer in _keras.sublayers(host) if type(layer) is holder_class}
-        if store not in holders:
+        holders = [layer for layer in _keras.sublayers(host) if type(layer) is holder_class]
+        holder = next((layer for layer in holders if layer.link.store is store), None)
+        if holder is None or holder.link.additions_seen != Store.additions:
             with _keras.outside_shape_inference(), tf.init_scope():
-                holders[store] = holder_class(
-                    store, f"{_keras.valid_name(store.name)}_variables_{len(holders)}".removesuffix("_0")
-                )
-            _keras.add_sublayer(host, holders[store], template)
-        holders[store].take_new_variables(host)
+                if holder is None:
+                    name = f"{_keras.valid_name(store.name)}_variables_{len(holders)}".removesuffix("_0")
+                    holder = holder_class(_Link(store), name)
+                    _keras.add_sublayer(host, holder, template)
+                _take_new_variables(holder, host)
     for loss in losses:
         host.add_loss(loss)
+
+
+def _take_new_variables(holder: Any, host: Any) -> None:
+    link: _Link = holder.link
+    link.additions_seen = Store.additions
+    new = {path: entry for path, entry in link.store.named().items() if entry not in link.taken}
+    hosts_own = set(map(id, _keras.variables_of(host, without=type(holder)))) if new else set()
+    for path, entry in new.items():
+        link.taken.add(entry)
+        if id(entry.value) in hosts_own:
+            entry.is_saved_by_keras = True
+        else:
+            entry.weight = _keras.add_weight(holder, entry.value, path, entry.settings, entry.weight)
+    if not host.trainable:
+        holder.trainable = False
 
 
 def save_variables(store: Store, file: Any) -> None:
@@ -55,28 +81,10 @@ def _holder_class(keras: Any) -> Any:
     class TemplateVariables(keras.layers.Layer):
         """A sublayer that has a template's variables as its weights, and is never called."""
 
-        def __init__(self, store: Store, name: str) -> None:
+        def __init__(self, link: _Link, name: str) -> None:
             super().__init__(name=name)
-            # Under names that Keras neither tracks nor saves.
-            self.__dict__.update(__store__=store, __taken__=set(), __version__=None, built=True)
-
-        def take_new_variables(self, host: Any) -> None:
-            state = self.__dict__
-            if state["__version__"] == Store.additions:
-                return
-            state["__version__"] = Store.additions
-            new: list[tuple[str, Entry]] = [
-                item for item in state["__store__"].named().items() if item[1] not in state["__taken__"]
-            ]
-            own = {id(variable) for variable in _keras.variables_of(host, without=type(self))} if new else set()
-            for path, entry in new:
-                state["__taken__"].add(entry)
-                entry.is_saved_by_keras |= id(entry.value) in own
-                if id(entry.value) not in own:
-                    with _keras.outside_shape_inference(), tf.init_scope():
-                        entry.weight = _keras.add_weight(self, entry.value, path, entry.settings, entry.weight)
-            if not host.trainable:
-                self.trainable = False
+            self.link = link
+            self.built = True
 
         # The template saves them, and can then load them before it is built.
         def save_own_variables(self, file: Any) -> None:

@@ -143,16 +143,9 @@ def weight_being_added(add_weight: FrameType) -> Weight:
 
 
 def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
-    """The variables of a layer or optimizer itself, each with its name."""
+    """The variables of a layer, metric or seed generator itself, each with its name."""
     if not hasattr(layer, "_self_tracked_trackables"):
-        wrappers = (
-            [layer.state]
-            if hasattr(layer, "state")
-            else [*layer._trainable_variables, *layer._non_trainable_variables]
-            if hasattr(layer, "_layers")
-            else layer.variables
-        )
-        return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in wrappers]
+        return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in _own_wrappers(layer)]
     found = []
     for weight in (*layer._trainable_weights, *layer._non_trainable_weights):
         terms = [term for term in layer._callable_losses if _regularizes(term, weight)]
@@ -160,6 +153,13 @@ def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
         given = Settings(any(weight is other for other in layer._trainable_weights), weight.constraint, regularizer)
         found.append((getattr(weight, "_variable", weight), weight.name, Weight(layer=layer, given=given)))
     return found
+
+
+def _own_wrappers(owner: Any) -> list[Any]:
+    if hasattr(owner, "_layers"):
+        return [*owner._trainable_variables, *owner._non_trainable_variables]
+    is_metric = hasattr(owner, "variables")
+    return owner.variables if is_metric else [owner.state]
 
 
 def _regularizes(term: Any, weight: Any) -> bool:
@@ -351,11 +351,8 @@ def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings,
     if known is None or known.wrapper is None:
         options = {"dtype": variable.dtype.name, "trainable": settings.trainable, "autocast": False}
         wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
-        wrapper._path, wrapper._regularizer, wrapper._constraint = (
-            f"{layer.name}/{path}",
-            settings.regularizer,
-            settings.constraint,
-        )
+        wrapper._path = f"{layer.name}/{path}"
+        wrapper._regularizer, wrapper._constraint = settings.regularizer, settings.constraint
         known = Weight(wrapper)
     (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
     return known

@@ -136,7 +136,9 @@ def _free_name(store: Store, outer: Any, names: Names, may_share: bool) -> str:
     if store.unique_name is not None:
         name = prefix + store.unique_name
         claims = _unique_names if not isinstance(outer, Scope) and store.graph is None else {}
-        if name in claims and gc.collect() >= 0 and name in claims:
+        if name in claims:
+            gc.collect()  # Its template may be garbage, as when a notebook cell is run again.
+        if name in claims:
             raise refusal(
                 store.name,
                 f"another template has unique_name_={store.unique_name!r}. Call that one to share its variables, "
@@ -173,7 +175,8 @@ class OpenedScopes(dict[str, int]):
         self._trail.append(name)
 
     def __contains__(self, name: object) -> bool:
-        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals["self"]
+        # Only the `variable_scope` statement still has `reuse` as the user gave it.
+        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals.get("self")
         entering, call = opening["self"], running.call
         vars(self).pop("get", None)
         given, outer = entering._name_or_scope, entering._old
@@ -184,8 +187,8 @@ class OpenedScopes(dict[str, int]):
             names, inherited = source.names, source._reuse
         else:
             names, inherited = vars(source).setdefault("names", Names(call.store.graph)), source.reuse
-        adopted = _adopt(scope, call.store, names, statement._reuse or inherited)
-        if statement._name_or_scope is None:
+        adopted = _adopt(scope, call.store, names, getattr(statement, "_reuse", None) or inherited)
+        if statement and getattr(statement, "_name_or_scope", given) is None:
             call.store.paths.numbered.add(outer.folder + statement._default_name)
         self.note(adopted.name)
         return super().__contains__(name)

@@ -38,6 +38,7 @@ class Entry:
     traced_in: weakref.WeakSet[Any] | None = None
     # The folders of the layers that made it, outermost first.
     folders: tuple[str, ...] = ()
+    # The layer that was given it most recently.
     last_owner: weakref.ref[Any] | None = None
     is_saved_by_keras: bool = False
     is_local: bool = False
@@ -107,6 +108,7 @@ class Store(Checkpointed):
         # Whether another template makes this one anew on each call, and hands it this store.
         self.is_inner = False
         self.has_failed = False
+        # What a failed first call made and the function still holds.
         self.left_over: list[Entry] = []
         self.first_calls: set[object] = set()
         # Held while something is made, never for a whole call: replicas wait for each other.

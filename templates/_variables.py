@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from types import FrameType
 from typing import Any
@@ -35,7 +36,7 @@ def creator(call: Call, next_creator: _tf.Creator, **options: Any) -> Any:
             entry = request.find()
             if entry and entry.keeper and call.is_first and not _fits(entry, *asked):
                 # A layer that a failed first call left half built is building again.
-                call.store.discard(keep=functools.partial(lambda old, other: other is not old, entry))
+                call.store.discard(keep=functools.partial(operator.is_not, entry))
                 entry = None
             entry = entry or _record(request, next_creator, options, asked)
         check_fits(call, entry, *asked, request.frame)

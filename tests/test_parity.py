@@ -247,6 +247,14 @@ def test_eager_collections_hold_variables_while_their_template_lives():
     assert v1.trainable_variables(scope) == []
 
 
+@both_orders
+@pytest.mark.parametrize("create_scope_now", [True, False])
+def test_tensorflows_template_inside_ours(first, then, create_scope_now):
+    model = make_template("outer", lambda: v1.make_template("theirs", weight, create_scope_now)() + 0)
+    assert_close(first(model)(), then(model)())
+    assert list(model.named_variables) == ["theirs/w"]
+
+
 def test_the_scope_says_reuse_after_the_first_call():
     model = make_template("s", lambda: v1.get_variable_scope().reuse)
     assert [bool(model()), bool(model())] == [False, True]
