@@ -1,12 +1,12 @@
 """Random programs: each is a template's source file, and a model of it that has no template.
 
-A program is a tree. `Writer` prints it as Python; `Reference` runs the tree itself on NumPy numbers,
-naming each variable as the rules say, by the nodes that lead to it.
+A program is a tree. `Writer` prints it as Python; `Reference` runs the tree itself on Python numbers,
+naming each variable as the rules say, by the nodes that lead to it. All values are small whole numbers,
+so the two must agree exactly.
 """
 
 import dataclasses
 import itertools
-import math
 import textwrap
 
 from hypothesis import strategies as st
@@ -28,7 +28,7 @@ import tensorflow as tf
 from templates import get_variable, make_template, once, template
 
 def draw(*_, **__):
-    return tf.random.uniform([1, 1], 0.6, 1.6)
+    return tf.floor(tf.random.uniform([1, 1], 2, 100))
 
 def dense():
     return tf.keras.layers.Dense(1, use_bias=False, kernel_initializer=draw)
@@ -41,7 +41,7 @@ def shared(name):
         return get_variable(name, [1, 1], initializer=lambda shape, dtype: draw())
 
 def mix(x):
-    return tf.sin(x) + 0.5
+    return x % 101 + 1
 
 captured = [dense(), linear()]
 """
@@ -181,7 +181,7 @@ class Reference:
                 key = special.get(form, (owner, place))
                 if key not in self.values:
                     self.values[key] = self._ask(key)
-                return math.sin(x * self.values[key]) + 0.5
+                return x * self.values[key] % 101 + 1
             case "helper":
                 return self._run(self._functions[node.detail], x, owner, place)
             case "child" | "anew":

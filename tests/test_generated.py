@@ -9,7 +9,6 @@ import itertools
 import os
 import sys
 
-import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
@@ -68,11 +67,11 @@ class Run:
     def call(self, mode, p, t):
         model = self.module.model
         with tf.variable_creator_scope(self.watch):
-            return float(MODES[mode](lambda x, t: model(x, p, t), tf.constant([[0.3]]), tf.constant(t))[0, 0])
+            return float(MODES[mode](lambda x, t: model(x, p, t), tf.constant([[3.0]]), tf.constant(t))[0, 0])
 
     def expect(self, mode, p, t):
         self.new = []
-        return self.reference(0.3, p, t, tracing=mode not in ("eager", "loop"))
+        return self.reference(3.0, p, t, tracing=mode not in ("eager", "loop"))
 
     def step(self, mode, p, t):
         """False if the call was rightly refused."""
@@ -84,7 +83,7 @@ class Run:
             return False
         expected = self.expect(mode, p, t)
         assert self.made == [], "it made a variable that the model does not have"
-        assert actual == pytest.approx(expected, abs=2e-3)
+        assert actual == expected
         assert not (self.calls and any(is_trainable(key) and is_models(key) for key in self.new)), "rule 5 was not kept"
         self.calls.append((mode, p, t))
         return True
@@ -96,7 +95,7 @@ class Run:
             # The same program further down a new file, restored before its first call.
             self.module = imported(self.folder, "# moved\n\n" + self.text)
             status = tf.train.Checkpoint(model=self.module.model).read(path)
-            assert self.call(*self.calls[0]) == pytest.approx(self.expect(*self.calls[0]), abs=2e-3)
+            assert self.call(*self.calls[0]) == self.expect(*self.calls[0])
             self.made.clear()
         else:
             for variable in self.module.model.variables:
