@@ -17,6 +17,10 @@ from .timing import compare, duration
 def main(words: list[str]) -> None:
     tf.get_logger().setLevel("ERROR")
     print(f"TensorFlow {tf.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores\n")
+    # First, while the heap has nothing left of the large cases.
+    if words in ([], ["memory"]):
+        for title, growth in growth_in_bytes():
+            print(f"Resident memory over 100,000 {title} calls: {growth / 1024:+.0f} KiB\n")
     print("| work | ours | against | theirs | speed-up | goal |\n| --- | --- | --- | --- | --- | --- |")
     for title, case in CASES.items():
         if all(word in title for word in words):
@@ -24,9 +28,6 @@ def main(words: list[str]) -> None:
             for peer, (our_time, their_time, ratio) in zip(peers, compare(ours, [peer.run for peer in peers])):
                 cells = (title, duration(our_time), peer.name, duration(their_time), f"{ratio:.2f}x", peer.goal)
                 print("| " + " | ".join(cells) + " |", flush=True)
-    if words in ([], ["memory"]):
-        for title, growth in growth_in_bytes():
-            print(f"\nResident memory over 100,000 {title} calls: {growth / 1024:+.0f} KiB")
 
 
 if __name__ == "__main__":

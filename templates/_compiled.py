@@ -159,6 +159,9 @@ def _builder(nest: Any, position_of: Callable[[Any], int | None]) -> Callable[[A
         position = position_of(nest)
         return (lambda _: nest) if position is None else operator.itemgetter(position)
     parts = [_builder(item, position_of) for item in (nest.values() if cls is dict else nest)]
+    if cls is tuple and len(parts) == 1:
+        # Each graph's outputs are one, unless it has losses.
+        return lambda tensors: (parts[0](tensors),)
     names = list(nest) if cls is dict else []
     make = (lambda values: dict(zip(names, values, strict=True))) if cls is dict else getattr(cls, "_make", cls)
     return lambda tensors: make([part(tensors) for part in parts])

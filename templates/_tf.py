@@ -152,8 +152,9 @@ def set_initializer(variable: tf.Variable, assignment: Any) -> None:
 
 def plain_eager_device() -> str | None:
     """The device scope, "" for none; None in a trace, under a strategy or if functions run eagerly."""
-    eager = context.context_safe()._thread_local_data
-    is_plain = eager.is_eager and not (default_graph()._distribution_strategy_stack or _functions_run_eagerly())
+    eager = (context._context or context.context())._thread_local_data
+    strategies = vars(default_graph()._thread_local).get("_distribution_strategy_stack")
+    is_plain = eager.is_eager and not (strategies or _functions_run_eagerly())
     return eager.device_name if is_plain else None
 
 
