@@ -56,8 +56,8 @@ def _snapshot(value: Any) -> Any:
     with tf.init_scope():
         if not tf.executing_eagerly():
             return np.array(value)
-        # TensorFlow frees the array that it converts through only when an op runs.
-        return tf.raw_ops.Identity(input=tf.convert_to_tensor(value))
+        # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
+        return tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(value))
 
 
 def _from_checkpoint(template_name: str, path: pathlib.Path, prefixes: tuple[str, ...]) -> Saved:

@@ -132,5 +132,5 @@ def test_gpt2_keeps_no_second_copy_of_its_weights(monkeypatch):
         cwd=EXAMPLES,
     )
     peak, afterwards = map(float, printed.split())
-    # At the peak: the mapped file, the weights, and the largest array twice, as it is read and converted.
-    assert peak < 2.75 and afterwards < 1.15, printed
+    # At the peak: the mapped file, the weights, and less than one more copy.
+    assert peak < 3.05 and afterwards < 1.15, printed

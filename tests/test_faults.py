@@ -192,6 +192,6 @@ def test_memory_is_flat(options):
     model(X)
     tracemalloc.start()
     try:
-        assert -held_after(50) + held_after(1000) < 8000
+        assert -held_after(50) + held_after(2000) < 24_000  # Less than one object for each call.
     finally:
         tracemalloc.stop()
