@@ -45,7 +45,7 @@ def join(host: Any, template: Any, losses: tuple[Any, ...]) -> None:
 
 def _take_new_variables(holder: Any, host: Any) -> None:
     link: _Link = holder.link
-    link.additions_seen = Store.additions
+    link.additions_seen, link.store.has_keras_host = Store.additions, True
     new = {path: entry for path, entry in link.store.named().items() if entry not in link.taken}
     hosts_own = set(map(id, _keras.variables_of(host, without=type(holder)))) if new else set()
     for path, entry in new.items():
@@ -69,7 +69,7 @@ def save_variables(store: Store, file: Any) -> None:
 
 def load_variables(store: Store, file: Any) -> None:
     saved = {urllib.parse.unquote(key): np.asarray(file[key]) for key in list(file.keys())}
-    if saved and not store.built:
+    if saved and not store.has_keras_host:
         _keras.finish_building_loaded_model()
     if saved or store.built:
         # What the model's own layers keep is in their part of the file.

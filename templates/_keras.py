@@ -367,7 +367,9 @@ def finish_building_loaded_model() -> None:
     loader = [frame for frame in frames if frame.f_code.co_name == "_load_state"][-1]
     model, weights, assets = (loader.f_locals[name] for name in loader.f_code.co_varnames[:3])
     if is_keras_3(model):
-        _trace_keras_3_model(model)
+        # Without its scope, the templates could not tell that the model is calling them.
+        with model._open_name_scope():
+            _trace_keras_3_model(model)
     else:
         # Keras 2 forgets the shape if the model's `build` does not call its own.
         configs = (frame.f_locals.get("config_dict") for frame in frames if frame.f_code.co_name == "load_model")

@@ -6,11 +6,15 @@ import ast
 import collections
 import dis
 import functools
+import gc
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
+
+_parsing = threading.Lock()
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -32,8 +36,7 @@ class Source:
         self._ending_at: dict[tuple[int | None, int | None], ast.AST] = {}
         self._calls_of: dict[str, list[ast.Call]] = collections.defaultdict(list)
         self._descriptions: dict[ast.AST, str] = {}
-        self._tree = ast.parse(text)
-        pending: list[tuple[ast.AST, str]] = [(self._tree, "")]
+        pending: list[tuple[ast.AST, str]] = [(_tree_of(text), "")]
         while pending:
             node, function = pending.pop()
             if isinstance(node, (ast.stmt, ast.expr)):
@@ -118,6 +121,18 @@ def parse(text: str) -> Source:
         return Source(text)
     except SyntaxError:  # The file was edited after Python read it.
         return Source("")
+
+
+def _tree_of(text: str) -> ast.AST:
+    # Python 3.11 fails if a garbage collection lets another thread parse meanwhile.
+    with _parsing:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return ast.parse(text)
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def is_call(instruction: dis.Instruction) -> bool:

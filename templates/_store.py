@@ -126,6 +126,7 @@ class Store(Checkpointed):
         self.folders: dict[int, str] = {}
         self.published = Published()
         self.pending: Pending | None = None
+        self.has_keras_host = False
         self.has_losses = False
         self.latest_losses = threading.local()
 
