@@ -118,16 +118,18 @@ def test_gpt2_from_a_folder(gpt2, run):
 
 
 @pytest.mark.gpt2
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc/self/status")
 def test_gpt2_keeps_no_second_copy_of_its_weights(monkeypatch):
     # So that the C library gives freed arrays back, and resident memory is what is in use.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     printed = python(
         "-c",
-        "import gc, psutil, resource, tensorflow as tf, gpt2\n"
+        "import gc, psutil, tensorflow as tf, gpt2\n"
         "folder, process = gpt2.download(), psutil.Process(); tf.ones(1); start = process.memory_info().rss\n"
         "model, config = gpt2.load(folder); gpt2.generate(model, tf.constant([1]), 1, config); gc.collect()\n"
         "size = sum(4 * variable.shape.num_elements() for variable in model.variables)\n"
-        "peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024\n"
+        # Not ru_maxrss, which starts at the size of the parent process.
+        "peak = 1024 * int(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])\n"
         "print((peak - start) / size, (process.memory_info().rss - start) / size)",
         cwd=EXAMPLES,
     )
