@@ -192,6 +192,8 @@ def test_memory_is_flat(options):
     model(X)
     tracemalloc.start()
     try:
-        assert -held_after(50) + held_after(2000) < 24_000  # Less than one object for each call.
+        # Python 3.10 gives a function a cache after 1,024 calls.
+        warm = held_after(1100)
+        assert held_after(1000) - warm < 12_000  # Less than one object for each call.
     finally:
         tracemalloc.stop()
