@@ -187,7 +187,8 @@ class Call:
         chain = [self._repetition]
         for index, (role, frame, callee, depth) in reversed(list(enumerate(marks))):
             if role is Role.LOOP:
-                chain.append(chain[-1].enter((frame, frame.f_lasti), callee))
+                # By line: Python compiles the call of the loop's condition twice.
+                chain.append(chain[-1].enter((frame, frame.f_lineno), callee))
             elif role is Role.LAYER_CALL and depth:
                 # Keras may run a layer's `call` twice, the first time to build what is in it.
                 chain.append(chain[-1].enter(frame, frame.f_lasti))

@@ -312,6 +312,16 @@ def test_a_tensorflow_loop_has_one_set(first, then, loop, make):
 
 
 @both_orders
+@pytest.mark.parametrize("make", [lambda: tf.Variable(3.0), lambda: get_variable("limit", initializer=3.0)])
+def test_a_loops_condition_has_one_set(first, then, make):
+    model = template("model")(lambda: tf.while_loop(lambda i: i < make(), lambda i: [i + 1], [0.0])[0])
+    assert float(first(model)()) == 3
+    (limit,) = model.variables
+    limit.assign(5.0)
+    assert float(then(model)()) == float(model()) == 5
+
+
+@both_orders
 def test_python_loops_in_and_around_a_tensorflow_loop(first, then):
     @template
     def model(x):
