@@ -69,6 +69,7 @@ class Call:
     host: Any = None
     is_frozen = False
     name_counters: _keras.Counters | None = None
+    _has_waited = False
     _outside: Reach | None = None
     _kept: Reach | None = None
     _repetition: Repetition | None = None
@@ -138,8 +139,10 @@ class Call:
 
     def wait_for_layers_to_build(self) -> None:
         """Keeps other threads from building layers until this call ends. Replicas take turns anyway."""
-        if not tf.distribute.has_strategy():
-            self.at_end(_stop_building)
+        if not (self._has_waited or tf.distribute.has_strategy()):
+            self._has_waited = True
+            # After all else that is left for the end, which settles who keeps what was built.
+            self.at_end(functools.partial(self.at_end, _stop_building))
             _layers_building.acquire(timeout=_LONGEST_WAIT_IN_SECONDS)
 
     def noted(self) -> dict[Hashable, Any]:
@@ -258,7 +261,7 @@ class Call:
                 f"{what} at {where} is new after the first call and has no name, so its checkpoint key would depend "
                 "on the order of calls. Pass name=... to it."
             )
-        recorded = [f"\n  {path} at {entry.where}" for path, entry in list(self.store.members.items())[:10]]
+        recorded = [f"\n  {path} at {entry.where}" for path, entry in list(self.store.members.copy().items())[:10]]
         raise self.refuse(
             f"{what} at {where} is new: the first call did not make it. That call recorded:"
             f"{''.join(recorded) or ' nothing'}\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
@@ -12,6 +13,8 @@ import tensorflow as tf
 from . import _tf
 
 _Additions = dict[int, list[tuple[list[Any], Any]]]
+# A template is freed in whichever thread collects it, and its items must go without taking another's along.
+_editing = threading.RLock()
 
 
 class Published:
@@ -48,7 +51,8 @@ class Published:
 
     def _add(self, variable: tf.Variable, key: str, item: Any) -> None:
         for items in _collections(key):
-            items.append(item)
+            with _editing:
+                items.append(item)
             self._additions[id(variable)].append((items, item))
         if not self._finalizer and _tf.is_eager_outside_functions():
             # The eager collections last as long as the process; a dropped template's variables should not.
@@ -72,4 +76,5 @@ def _remove(additions: _Additions) -> None:
     pairs = [pair for added in additions.values() for pair in added]
     unwanted = {id(item) for _, item in pairs}
     for items in {id(items): items for items, _ in pairs}.values():
-        items[:] = [item for item in items if id(item) not in unwanted]
+        with _editing:
+            items[:] = [item for item in items if id(item) not in unwanted]

@@ -140,10 +140,11 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
         raise refusal(
             store.name, "saved values are waiting for its first call. Call it or build(...) it before copying."
         )
-    inner = {entry.value for entry in store.by_place.values() if isinstance(entry.value, Store) and not entry.is_kept}
+    by_name, by_place = store.by_name.copy(), store.by_place.copy()
+    inner = {entry.value for entry in by_place.values() if isinstance(entry.value, Store) and not entry.is_kept}
     entries = [
         entry
-        for entry in dict.fromkeys([*store.members.values(), *store.by_name.values(), *store.by_place.values()])
+        for entry in dict.fromkeys([*store.members.values(), *by_name.values(), *by_place.values()])
         if _is_copied(store, entry, owned, reachable)
         and (entry.value in inner if isinstance(entry.value, Store) else True)
     ]
@@ -166,16 +167,16 @@ def _store_state(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]
         "scope": scope and {"name": scope.name, **{name: vars(scope)[f"_{name}"] for name in _SCOPE_SETTINGS}},
         "inner": [_store_state(child, owned, reachable) for child in inner_numbers],
         "entries": [_entry_state(entry, store, in_keras, inner_numbers) for entry in entries],
-        "by_name": {name: numbers[entry] for name, entry in store.by_name.items() if entry in numbers},
+        "by_name": {name: numbers[entry] for name, entry in by_name.items() if entry in numbers},
         "by_place": {
             key: numbers[entry]
-            for key, entry in store.by_place.items()
+            for key, entry in by_place.items()
             if entry in numbers and (entry.is_object or not entry.is_kept)
         },
         # A Sonnet module forgets in a new process that it has built, and asks again.
         "by_owner": [
             (key[0][0], [copied[owner] for owner in key[0][1:]], key[1], numbers[entry])
-            for key, entry in store.by_place.items()
+            for key, entry in by_place.items()
             if entry in numbers and _may_ask_again(key, entry, copied)
         ],
         "numbered": sorted(store.paths.numbered),

@@ -25,18 +25,23 @@ class _Link:
     additions_seen: int = -1
 
 
+class _Holder:
+    """What tells a holder from other layers. Threads that race may each get a class from `_holder_class`."""
+
+    link: _Link
+
+
 def join(host: Any, template: Any, losses: tuple[Any, ...]) -> None:
     """Called after each call of `template` that the layer `host` makes."""
     store: Store = template._store
-    holder_class = _holder_class(_keras.package_of(host))
     with store.lock:
-        holders = [layer for layer in _keras.sublayers(host) if type(layer) is holder_class]
+        holders = [layer for layer in _keras.sublayers(host) if isinstance(layer, _Holder)]
         holder = next((layer for layer in holders if layer.link.store is store), None)
         if holder is None or holder.link.additions_seen != Store.additions:
             with _keras.outside_shape_inference(), tf.init_scope():
                 if holder is None:
                     name = f"{_keras.valid_name(store.name)}_variables_{len(holders)}".removesuffix("_0")
-                    holder = holder_class(_Link(store), name)
+                    holder = _holder_class(_keras.package_of(host))(_Link(store), name)
                     _keras.add_sublayer(host, holder, template)
                 _take_new_variables(holder, host)
     for loss in losses:
@@ -47,7 +52,7 @@ def _take_new_variables(holder: Any, host: Any) -> None:
     link: _Link = holder.link
     link.additions_seen, link.store.has_keras_host = Store.additions, True
     new = {path: entry for path, entry in link.store.named().items() if entry not in link.taken}
-    hosts_own = set(map(id, _keras.variables_of(host, without=type(holder)))) if new else set()
+    hosts_own = set(map(id, _keras.variables_of(host, without=_Holder))) if new else set()
     for path, entry in new.items():
         link.taken.add(entry)
         if id(entry.value) in hosts_own:
@@ -78,7 +83,7 @@ def load_variables(store: Store, file: Any) -> None:
 
 @functools.cache
 def _holder_class(keras: Any) -> Any:
-    class TemplateVariables(keras.layers.Layer):
+    class TemplateVariables(keras.layers.Layer, _Holder):
         """A sublayer that has a template's variables as its weights, and is never called."""
 
         def __init__(self, link: _Link, name: str) -> None:

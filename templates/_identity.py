@@ -71,11 +71,14 @@ class Request:
             self.key = self.shared_key = (place, call.passes(place, repetitions))
             if self.key in recorded:
                 break
-        is_theirs = self.outside and self.key not in recorded
-        if is_theirs and call.parent and self._is_a_layer_of_the_parents():
-            return self._identify(call.parent, instance)
+        if self.outside and self.key not in recorded:
+            if call.parent and self._is_a_layer_of_the_parents():
+                return self._identify(call.parent, instance)
+            if instance is None:  # Methods are bound under a lock of their own.
+                # Another thread may be about to record it, on finding that no outside object kept it.
+                call.wait_for_layers_to_build()
         call.counts[place] = self.key[1] + 1
-        if not is_theirs:
+        if not self.outside or self.key in recorded:
             return self.check_context()
         theirs = (place, *map(id, self.outside))
         count = call.passes(theirs, repetitions)

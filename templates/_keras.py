@@ -87,7 +87,7 @@ def name_counters() -> Counters:
     for module in filter(None, map(sys.modules.get, _KERAS_2_STATES)):
         for graph in _tf.enclosing_graphs():
             uids = module.backend.PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {})
-            counters.update({((module, id(graph)), key[-1]): count for key, count in list(uids.items())})
+            counters.update({((module, id(graph)), key[-1]): count for key, count in uids.copy().items()})
     return counters
 
 

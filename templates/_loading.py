@@ -87,9 +87,10 @@ class _Loading:
         if key is None or not (key.endswith(path) or entry.part_of):
             return None
         is_part = not key.endswith(path) and entry.part_of
-        if self._whole[0] != key:
-            self._whole = (key, self._saved.read(key))
-        value = self._whole[1]
+        read_key, value = self._whole
+        if read_key != key:
+            value = self._saved.read(key)
+            self._whole = (key, value)
         expected = tf.TensorShape(entry.part_of[0] if is_part and entry.part_of else shape)
         found = tf.convert_to_tensor(value).dtype if isinstance(value, bytes) else tf.as_dtype(value.dtype)
         if not expected.is_compatible_with(getattr(value, "shape", ())) or dtype not in (None, found):
@@ -148,7 +149,7 @@ class _Loading:
         store.paths.check_numbering(store.name, ours, saved)
         visited.add(store)
         ours_under, saved_under = _by_folder(ours), _by_folder(saved)
-        for child, entry in store.children.items():
+        for child, entry in store.children.copy().items():
             if child not in visited:
                 self._check_numbering(child, ours_under.get(entry.path, []), saved_under.get(entry.path, []), visited)
 

@@ -148,7 +148,7 @@ def _abandon(call: Call) -> None:
 
 
 def _check_nothing_skipped(call: Call) -> None:
-    for place, total in list(call.store.skippable.items()):
+    for place, total in call.store.skippable.copy().items():
         if 0 < call.counts.get(place, 0) < total and (entry := call.store.by_place.get((place, 0))):
             raise call.refuse(
                 f"{entry.where} makes {total} variables such as {entry.path!r}, each under a TensorFlow branch or loop "

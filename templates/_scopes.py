@@ -10,6 +10,7 @@ import functools
 import gc
 import itertools
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,7 @@ from ._store import Store
 _INHERITED = ("initializer", "regularizer", "partitioner", "dtype", "use_resource", "constraint")
 # Eager templates have no graph in which a second use of a `unique_name_` would collide.
 _unique_names: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
+_choosing_a_name = threading.RLock()
 
 
 class Scope(_tf.VariableScope):
@@ -119,8 +121,9 @@ def open_scope(store: Store, name: str | None = None) -> None:
         names = outer.names if is_nested else Names(store.graph)
     # Eagerly, TensorFlow's own scopes always claim to reuse.
     reuse = outer._reuse if is_nested or store.graph else False
-    name = _free_name(store, outer, names, may_share=bool(reuse) or not is_nested) if name is None else name
-    names.claims[name] = store
+    with _choosing_a_name:
+        name = _free_name(store, outer, names, may_share=bool(reuse) or not is_nested) if name is None else name
+        names.claims[name] = store
     scope = _tf.VariableScope(reuse, name, name_scope=f"{name}/" if name else "")
     for setting in _INHERITED:
         setattr(scope, f"_{setting}", getattr(outer, setting))

@@ -10,11 +10,13 @@ import gc
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 _parsing = threading.Lock()
+_in_use: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -117,22 +119,22 @@ class Source:
 
 @functools.lru_cache(maxsize=64)
 def parse(text: str) -> Source:
-    try:
-        return Source(text)
-    except SyntaxError:  # The file was edited after Python read it.
-        return Source("")
+    """The one `Source` of this text, in every thread: a node means nothing in another tree."""
+    with _parsing:
+        return _in_use.get(text) or _in_use.setdefault(text, Source(text))
 
 
 def _tree_of(text: str) -> ast.AST:
     # Python 3.11 fails if a garbage collection lets another thread parse meanwhile.
-    with _parsing:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            return ast.parse(text)
-        finally:
-            if was_enabled:
-                gc.enable()
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        return ast.parse(text)
+    except SyntaxError:  # The file was edited after Python read it.
+        return ast.parse("")
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_call(instruction: dis.Instruction) -> bool:

@@ -114,6 +114,7 @@ class Store(Checkpointed):
         # Held while something is made, never for a whole call: replicas wait for each other.
         self.lock = threading.RLock()
 
+        # Loop over copies of these: other threads add to them, and a garbage collection removes keys.
         self.by_name: dict[str, Entry] = {}
         self.by_place: dict[Any, Entry] = {}
         self.children: dict[Store, Entry] = {}
@@ -184,7 +185,7 @@ class Store(Checkpointed):
     def variables(self, prefix: str = "", visited: set[int] | None = None) -> Iterator[tuple[str, Entry]]:
         """Each variable of this template and those under it, once, with its path."""
         visited = {id(self)} if visited is None else visited
-        for path, entry in list(self.members.items()):
+        for path, entry in self.members.copy().items():
             if not entry.is_object and id(entry.child or entry.value) not in visited:
                 visited.add(id(entry.child or entry.value))
                 if entry.child:
@@ -214,8 +215,9 @@ class Store(Checkpointed):
         dropped = {entry for entry in entries if not keep(entry)}
         tables: list[dict[Any, Entry]] = [self.by_name, self.by_place]
         for table in tables:
-            for key in [key for key, entry in table.items() if entry in dropped]:
-                del table[key]
+            for key, entry in table.copy().items():
+                if entry in dropped:
+                    table.pop(key, None)
         for entry in dropped:
             if entry.value is entry.child and entry.child:
                 entry.child.roll_back()
@@ -230,8 +232,9 @@ class Store(Checkpointed):
             self._show(entry)
         self.objects[:] = [entry.value for entry in entries - dropped if entry.is_object]
         self.paths.keep_only(self.members)
-        for owner in [owner for owner, folder in self.folders.items() if folder[:-1] not in self.paths]:
-            del self.folders[owner]
+        for owner, folder in self.folders.copy().items():
+            if folder[:-1] not in self.paths:
+                self.folders.pop(owner, None)
 
     def roll_back(self) -> None:
         """Undoes a failed first call. An outside object has built for good, so what it keeps stays."""

@@ -260,11 +260,12 @@ def conversion_of(generated: CodeType) -> Conversion | None:
     """A frame does not lead to its function's `ag_source_map`, so ask AutoGraph's cache."""
     if "__autograph_generated_file" not in generated.co_filename:
         return None
-    for code, variants in list(autograph._TRANSPILER._cache._cache.items()):
-        for factory in list(variants.values()):
-            if factory.module.__file__ == generated.co_filename:
-                origins = factory.source_map.items()
-                return Conversion(code, {at.lineno: (old.loc.lineno, old.loc.col_offset) for at, old in origins})
+    with autograph._TRANSPILER._cache_lock:
+        for code, variants in autograph._TRANSPILER._cache._cache.items():
+            for factory in variants.values():
+                if factory.module.__file__ == generated.co_filename:
+                    origins = factory.source_map.items()
+                    return Conversion(code, {at.lineno: (old.loc.lineno, old.loc.col_offset) for at, old in origins})
     return None
 
 

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import importlib.util
 import os
 import pathlib
 import subprocess
@@ -43,6 +44,15 @@ def traced(function):
 
 both_modes = pytest.mark.parametrize("mode", [eagerly, traced])
 both_orders = pytest.mark.parametrize("first, then", [(eagerly, traced), (traced, eagerly)])
+
+
+def imported(file, text, **options):
+    """Saves a module's source, and runs it."""
+    file.write_text(text, **{"encoding": "utf-8", **options})
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def python(*arguments, cwd=ROOT, timeout=600):

@@ -1,58 +1,19 @@
-"""Threads, interrupted calls, and memory."""
+"""Interrupted calls, and memory."""
 
 import gc
 import inspect
 import itertools
 import sys
-import threading
 import tracemalloc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sonnet as snt
 import tensorflow as tf
 from stored_models import PATHS, X, every_kind
-from support import assert_close, both_modes, eagerly, traced, v1
+from support import assert_close, both_modes, eagerly, v1
 
 from templates import TemplateError, get_variable, make_template, once, template
-
-
-def race(*calls):
-    barrier = threading.Barrier(len(calls))
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        with ThreadPoolExecutor(len(calls)) as pool:
-            futures = [pool.submit(lambda call=call: (barrier.wait(), call())[1]) for call in calls]
-            return [future.result(timeout=120) for future in futures]
-    finally:
-        sys.setswitchinterval(interval)
-
-
-@pytest.mark.parametrize("attempt", range(3))
-@pytest.mark.parametrize("options", [{}, {"compile": True}])
-def test_eight_threads_make_one_set(attempt, options):
-    model = template(**options)(every_kind)
-    calls = [lambda: model(X)] * 5 + [lambda: traced(model)(X)] * 2
-    calls.append(lambda: list(tf.data.Dataset.from_tensors(X).repeat(8).map(model, num_parallel_calls=4))[-1])
-    outputs = race(*calls) + race(*calls)
-    assert sorted(model.named_variables) == sorted(PATHS)
-    assert_close(outputs, [model(X)] * 16)
-
-
-@pytest.mark.parametrize("attempt", range(5))
-def test_two_templates_that_call_each_other(attempt):
-    @template
-    def ping(turns):
-        return tf.Variable(2.0) * (pong(turns - 1) if turns else 1.0)
-
-    @template
-    def pong(turns):
-        return tf.Variable(3.0) * (ping(turns - 1) if turns else 1.0)
-
-    assert_close(race(lambda: ping(3), lambda: pong(3)), [36, 36])
-    assert (len(ping.variables), len(pong.variables)) == (2, 2)
 
 
 def small(x, check=lambda: None):

@@ -4,7 +4,6 @@
 """
 
 import collections
-import importlib.util
 import itertools
 import os
 import sys
@@ -13,6 +12,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from programs import Reference, Writer, programs
+from support import imported
 
 from templates import TemplateError
 
@@ -39,19 +39,15 @@ steps = st.lists(
 numbers = itertools.count()
 
 
-def imported(folder, text):
-    file = folder / f"program{next(numbers)}.py"
-    file.write_text(text)
-    spec = importlib.util.spec_from_file_location(file.stem, file)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def module_of(folder, text):
+    module = imported(folder / f"program{next(numbers)}.py", text)
+    return sys.modules.setdefault(module.__name__, module)
 
 
 class Run:
     def __init__(self, folder, functions, recursive):
         self.folder, self.text = folder, Writer().file(functions, recursive)
-        self.module = imported(folder, self.text)
+        self.module = module_of(folder, self.text)
         self.made, self.calls = [], []
         self.reference = Reference(functions, recursive, self.next_value)
 
@@ -93,7 +89,7 @@ class Run:
         path = checkpoint.write(str(self.folder / "state"))
         if afresh and len(self.calls) == 1:
             # The same program further down a new file, restored before its first call.
-            self.module = imported(self.folder, "# moved\n\n" + self.text)
+            self.module = module_of(self.folder, "# moved\n\n" + self.text)
             status = tf.train.Checkpoint(model=self.module.model).read(path)
             assert self.call(*self.calls[0]) == self.expect(*self.calls[0])
             self.made.clear()

@@ -1,10 +1,9 @@
 """Places come from source, which may change, vanish, or be watched."""
 
-import importlib.util
 import sys
 
 import pytest
-from support import assert_close, both_modes, python, traced
+from support import assert_close, both_modes, imported, python, traced
 
 SOURCE = """import tensorflow as tf
 from templates import template
@@ -19,12 +18,8 @@ def model(flag):
 """
 
 
-def imported(file, text=SOURCE, **options):
-    file.write_text(text, **{"encoding": "utf-8", **options})
-    spec = importlib.util.spec_from_file_location(file.stem, file)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.model
+def model_in(file, text=SOURCE, **options):
+    return imported(file, text, **options).model
 
 
 def assert_right(model):
@@ -39,7 +34,7 @@ def assert_right(model):
 def test_a_file_that_is_edited_or_deleted(tmp_path, mode, built, edited):
     file = tmp_path / "edited.py"
     # A constant of its own, since AutoGraph keeps one conversion for equal code.
-    model = imported(file, SOURCE.replace("é", tmp_path.name))
+    model = model_in(file, SOURCE.replace("é", tmp_path.name))
     if built:
         mode(model)(True)
     if edited:
@@ -60,14 +55,14 @@ def test_a_file_that_is_edited_or_deleted(tmp_path, mode, built, edited):
     ],
 )
 def test_files_as_editors_save_them(tmp_path, text, options):
-    model = imported(tmp_path / "saved.py", text, **options)
+    model = model_in(tmp_path / "saved.py", text, **options)
     model(True)
     assert_right(model)
 
 
 def test_equal_functions_in_two_files(tmp_path):
     for name in ("one", "two"):
-        model = imported(tmp_path / f"{name}.py")
+        model = model_in(tmp_path / f"{name}.py")
         model(True)
         assert_right(model)
 
@@ -76,7 +71,7 @@ def test_under_a_debugger(tmp_path):
     def look(frame, event, argument):
         return look if frame.f_locals is not None else None
 
-    model, tracer = imported(tmp_path / "debugged.py"), sys.gettrace()
+    model, tracer = model_in(tmp_path / "debugged.py"), sys.gettrace()
     sys.settrace(look)
     try:
         model(True)
