@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from . import _keras, _tf
-from ._errors import refusal
+from ._errors import TemplateError, refusal
 from ._reach import CODE, Reach
 
 if TYPE_CHECKING:
     from ._paths import Paths
-    from ._store import Entry, Pending, Store
+    from ._store import Entry, PendingLoad, Store
 
 _VALUE = "VARIABLE_VALUE"
 
@@ -23,13 +24,13 @@ class Checkpointed(_tf.Trackable):
     graph: tf.Graph | None
     members: dict[str, Entry]
     paths: Paths
-    pending: Pending | None
+    loads: list[PendingLoad]
     _restore: DeferredRestore | None = None
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         if (
             not self.built
-            and (self.pending or (self._restore and self._restore.has_values()))
+            and (self.loads or (self._restore and self._restore.has_values()))
             and _tf.is_writing_checkpoint()
         ):
             raise refusal(
@@ -45,7 +46,7 @@ class Checkpointed(_tf.Trackable):
             restore = DeferredRestore(self, position)
             if self.built:
                 restore.finish(self)
-            self._restore, self.pending = restore, None
+            self._restore, self.loads = restore, [load for load in self.loads if not load.has_refused]
         if cached_dependencies is not None:
             return cached_dependencies.get(name)
         entry = self.members.get(name) or self.members.get(name.rpartition("/")[0])
@@ -88,11 +89,17 @@ class DeferredRestore:
     def has_values(self) -> bool:
         return any(self._waiting.values())
 
+    def _latest(self, path: str) -> Any:
+        return max(self._waiting[path], key=lambda position: position.restore_uid)
+
+    def moment_of(self, path: str) -> int:
+        return self._latest(path).restore_uid
+
     def value_for(self, entry: Entry, shape: tf.TensorShape | None, dtype: tf.DType | None) -> tf.Tensor | None:
         # A v1 graph restores through ops, which the user runs.
         if entry.path not in self or not tf.compat.v1.executing_eagerly_outside_functions():
             return None
-        position = self._waiting[entry.path][-1]
+        position = self._latest(entry.path)
         if not any(attribute.name == _VALUE for attribute in position.object_proto.attributes):
             return None
         with tf.init_scope():
@@ -110,6 +117,16 @@ class DeferredRestore:
     def pass_to(self, child: Entry) -> None:
         self.bind(child)
 
+    def begin(self, store: Store) -> None:
+        """Serves what a failed call left with the function, before the retry uses it."""
+        for entry in store.left_over:
+            if entry.path in self and entry.is_behind(self.moment_of(entry.path)):
+                # The retry may make it anew, with another shape.
+                with contextlib.suppress(TemplateError):
+                    if (value := self.value_for(entry, entry.value.shape, entry.value.dtype.base_dtype)) is not None:
+                        entry.overwrite(value)
+                        entry.mark_restored(self.moment_of(entry.path))
+
     def finish(self, store: Checkpointed | Store) -> None:
         store.paths.check_numbering(self._name, store._trackable_children(), self._saved)
 
@@ -118,9 +135,6 @@ class DeferredRestore:
             self._bound[path] = self._waiting.pop(path, []) or self._bound.get(path, [])
             trackable._maybe_initialize_trackable()
             for position in reversed(self._bound.pop(path) if entry.is_variable else self._bound[path]):
-                if entry.is_restored:
-                    # It has the value already, and the call may have updated it since.
-                    trackable._update_uid = max(trackable._update_uid, position.checkpoint.restore_uid)
                 position.restore(trackable)
 
     def unbind(self, entry: Entry) -> None:

@@ -16,6 +16,8 @@ def begin(call: Call) -> None:
             store.first_calls.add(call)
             if not store.has_scope:
                 open_scope(store)
+            for waiting in store.waiting():
+                waiting.begin(store)
     call.note_outside_objects()
     if any(kind_of(item) and not is_template(item) for item in call.outside_objects()):
         call.wait_for_layers_to_build()

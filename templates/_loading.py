@@ -1,206 +1,160 @@
-"""`Template.load`: matches saved arrays to paths, before the first call or after it."""
+"""`Template.load`: gives variables their saved values, now or as calls make them. The later load or restore wins."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from . import _tf
 from ._errors import TemplateError, listing, refusal
-from ._saved import open_source
+from ._matching import LoadReport, Matching
 from ._store import Entry, Store
-
-_PART = re.compile(r"/part_\d+$")
-
-
-@dataclasses.dataclass
-class LoadReport:
-    """What `load` did. After a `load` on an unbuilt template, the first call fills it in."""
-
-    loaded: list[str] = dataclasses.field(default_factory=list)
-    missing: list[str] = dataclasses.field(default_factory=list)
-    mismatched: list[str] = dataclasses.field(default_factory=list)
-    unused: list[str] = dataclasses.field(default_factory=list)
 
 
 def load(
     store: Store, source: object, prefix: str | None, strict: bool, is_optional: Callable[[Entry], bool] | None = None
 ) -> LoadReport:
-    loading = _Loading(store, source, prefix, strict, is_optional)
+    loading = _Loading(Matching(store, source, prefix, strict, is_optional))
     with store.lock:
         if store.built:
-            loading.assign_all(store, "", check=True)
-        store.pending = _Folder(loading, "") if not store.built or loading.may_serve_later_calls() else None
-    return loading.report
+            if store.graph and tf.compat.v1.get_default_session() is None:
+                raise refusal(
+                    store.name, "in a v1 graph, load needs a default session, or must come before the first call."
+                )
+            loading.complete()
+        loading.wait_in(store, "", set())
+    return loading.matching.report
 
 
 class _Loading:
-    def __init__(
-        self,
-        store: Store,
-        source: object,
-        prefix: str | None,
-        strict: bool,
-        is_optional: Callable[[Entry], bool] | None,
-    ) -> None:
-        self.name, self.strict, self.report = store.name, strict, LoadReport()
-        self._store, self._is_optional = store, is_optional or (lambda entry: False)
-        self._given = None if prefix is None else f"{prefix.strip('/')}/".lstrip("/")
-        self._prefix = self._given
-        self._saved = open_source(self.name, source, [self._given or ""])
-        self._whole: tuple[str, Any] = ("", None)
-        self._mismatched: dict[str, str] = {}
-        if not any(key.startswith(self._given or "") for key in self._saved.keys) and (
-            prefix or (strict and not is_optional)
-        ):
-            scopes = sorted({key.rpartition("/")[0] for key in self._saved.keys})
-            raise refusal(
-                self.name,
-                f"the source has nothing under the prefix\n{listing([prefix or ''], near=scopes)}\n"
-                f"Pass the scope that it has as prefix=...; its scopes are:\n{listing(scopes)}",
-            )
+    def __init__(self, matching: Matching) -> None:
+        self.matching, self.root, self.moment = matching, matching.store, _tf.next_moment()
+        self.has_refused = False
+        # The ids of the stores and variables that the first call has met.
+        self.met: set[int] = set()
+        # What variables held before they got a value that has yet to pass the checks.
+        self._before: list[tuple[Entry, Any, int]] = []
 
-    def _choose_prefix(self, paths: list[str]) -> str:
-        """The template's scope, its name or nothing: the first under which most of `paths` are saved."""
-        store = self._store
-        names = [store.scope.name if store.has_scope else "", store.unique_name, store.name]
-        candidates = [f"{name}/" for name in names if name] + [""]
+    def _values_for(self, entries: dict[str, Entry]) -> dict[Entry, Any]:
+        behind = {path: entry for path, entry in entries.items() if entry.is_behind(self.moment)}
+        return self.matching.values_for(behind)
 
-        def matches(prefix: str) -> tuple[int, bool]:
-            keys = self._saved.keys
-            found = sum(prefix + path in keys or prefix + _PART.sub("", path) in keys for path in paths)
-            return found, any(key.startswith(prefix) for key in keys)
+    def _assign(self, entry: Entry, value: Any) -> None:
+        # A built template's graph may be final, and take no new op.
+        if not (self.root.graph and self.root.built):
+            entry.overwrite(value)
+        if self.root.graph and (session := tf.compat.v1.get_default_session()):
+            session.run(entry.value.initializer, {entry.value.initializer.inputs[1]: value})
+        entry.mark_restored(self.moment)
 
-        return max(candidates, key=matches)
-
-    def key_of(self, path: str) -> str | None:
-        if self._prefix is None:
-            self._prefix = self._choose_prefix([path])
-        keys = (self._prefix + path, self._prefix + _PART.sub("", path))
-        return next((key for key in keys if key in self._saved.keys), None)
-
-    def value_for(self, path: str, entry: Entry, shape: Any, dtype: tf.DType | None, refuse: bool) -> Any:
-        key = self.key_of(path)
-        if key is None or not (key.endswith(path) or entry.part_of):
-            return None
-        is_part = not key.endswith(path) and entry.part_of
-        read_key, value = self._whole
-        if read_key != key:
-            value = self._saved.read(key)
-            self._whole = (key, value)
-        expected = tf.TensorShape(entry.part_of[0] if is_part and entry.part_of else shape)
-        found = tf.convert_to_tensor(value).dtype if isinstance(value, bytes) else tf.as_dtype(value.dtype)
-        if not expected.is_compatible_with(getattr(value, "shape", ())) or dtype not in (None, found):
-            self._mismatched[path] = (
-                f"{path}: saved as {found.name} {tuple(getattr(value, 'shape', ()))}, "
-                f"but {entry.where} makes it {(dtype or found).name} {expected}"
-            )
-            if self.strict and refuse:
-                raise self._refusal([], [])
-            return None
-        if is_part and entry.part_of:
-            with tf.init_scope():
-                return value[tuple(slice(at, at + size) for at, size in zip(entry.part_of[1], shape, strict=True))]
-        self._whole = ("", None)
-        return value
-
-    def assign_all(self, store: Store, folder: str, check: bool) -> None:
-        """Gives a built template its values, all or none."""
-        entries = {folder + path: entry for path, entry in store.named().items()}
-        if self._prefix is None and entries:
-            self._prefix = self._choose_prefix(list(entries))
-        values = {
-            entry: self.value_for(path, entry, entry.value.shape, entry.value.dtype.base_dtype, refuse=not check)
-            for path, entry in entries.items()
-        }
-        if check:
-            self.check(store)
-        session = tf.compat.v1.get_default_session()
-        if store.graph and session is None:
-            raise refusal(self.name, "in a v1 graph, load needs a default session, or must come before the first call.")
+    def complete(self) -> None:
+        """Checks all of the template's variables, and gives a value to those that still lack it."""
+        entries = self.root.named()
+        values = self._values_for(entries)
+        with self.undoing_if_refused():
+            self.matching.check()
         for entry, value in values.items():
-            if value is not None and store.graph:
-                session.run(entry.value.initializer, {entry.value.initializer.inputs[1]: value})
-            elif value is not None:
-                entry.overwrite(value)
+            self._assign(entry, value)
+        self.has_refused, self._before = False, []
+        if values and not self.root.built and _tf.executing_eagerly():
+            raise refusal(
+                self.root.name,
+                "its first call used these before their paths were known, as with a child that it shares:\n"
+                f"{listing([path for path, entry in entries.items() if entry in values])}\n"
+                "They have their saved values now. Call it again, or build(...) it before its first call.",
+            )
 
-    def check(self, store: Store) -> None:
-        entries = store.named()
-        keys = {path: self.key_of(path) for path in entries}
-        prefix = self._prefix or ""
-        saved = [key.removeprefix(prefix) for key in self._saved.keys if key.startswith(prefix)]
-        optional = {path for path, entry in entries.items() if keys[path] is None and self._is_optional(entry)}
-        self._check_numbering(store, [path for path in entries if path not in optional], saved, set())
-        used = {key.removeprefix(prefix) for key in keys.values() if key}
-        report = self.report
-        report.mismatched = [path for path in entries if path in self._mismatched]
-        report.loaded = [path for path in entries if keys[path] and path not in self._mismatched]
-        report.missing = [path for path in entries if keys[path] is None and path not in optional]
-        report.unused = [path for path in saved if path not in used]
-        unknown = [] if self._saved.is_checkpoint else report.unused
-        self._whole = ("", None)
-        if self.strict and (report.missing or report.mismatched or unknown):
-            raise self._refusal(report.missing, unknown, list(entries))
+    def assign_existing(self, store: Store, folder: str) -> None:
+        """Serves variables that are older than the call which is about to use them."""
+        met = set() if self.root.built else self.met
+        # In a v1 graph nothing runs meanwhile, so they can wait for the checks.
+        if id(store) in met or (self.root.graph and not self.root.built):
+            return
+        met.add(id(store))
+        left_over = {folder + entry.path: entry for entry in store.left_over}
+        for entry, value in self._values_for(left_over | dict(store.variables(folder, met))).items():
+            if not self.root.built:
+                with tf.init_scope():
+                    self._before.append((entry, entry.value.read_value(), _tf.restored_at(entry.value)))
+            self._assign(entry, value)
 
-    def _check_numbering(self, store: Store, ours: list[str], saved: list[str], visited: set[Store]) -> None:
-        store.paths.check_numbering(store.name, ours, saved)
+    @contextlib.contextmanager
+    def undoing_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except TemplateError:
+            self.has_refused = True
+            while self._before:
+                entry, value, moment = self._before.pop()
+                if _tf.restored_at(entry.value) == self.moment:
+                    entry.overwrite(value)
+                    entry.mark_restored(moment)
+            raise
+
+    def wait_in(self, store: Store, folder: str, visited: set[Store]) -> None:
+        """Leaves the values with a template and its children, for the variables that they have yet to make."""
         visited.add(store)
-        ours_under, saved_under = _by_folder(ours), _by_folder(saved)
+        ours = _Folder(self, folder)
+        store.loads = [earlier for earlier in store.loads if not ours.replaces(earlier, store)]
+        if self._has_more_to_give():
+            store.loads.append(ours)
         for child, entry in store.children.copy().items():
             if child not in visited:
-                self._check_numbering(child, ours_under.get(entry.path, []), saved_under.get(entry.path, []), visited)
+                self.wait_in(child, entry.folder_under(folder), visited)
 
-    def may_serve_later_calls(self) -> bool:
-        """Whether a variable that a later call makes may have a value here. A checkpoint stays on disk."""
-        return self._saved.is_checkpoint and bool(self.report.unused)
-
-    def _refusal(self, missing: list[str], unknown: list[str], paths: list[str] | None = None) -> TemplateError:
-        others = [key for key in self._saved.keys if key.removeprefix(self._prefix or "") not in (paths or ())]
-        sections = {
-            f"Missing from the source under the prefix {self._prefix!r}:": listing(missing, near=others),
-            "Of another shape or dtype:": listing(list(self._mismatched.values())),
-            "In the source but not in the template:": listing(unknown, near=paths or ()),
-        }
-        details = "".join(f"\n{title}\n{names}" for title, names in sections.items() if names)
-        return refusal(
-            self.name,
-            f"the saved values do not fit, and none was loaded.{details}\n"
-            "Rename or convert them, pass prefix=..., or pass strict=False to load those that match.",
-        )
+    def _has_more_to_give(self) -> bool:
+        """A mapping is let go after the checks. A checkpoint stays on disk, and may serve later calls."""
+        return not self.root.built or (self.matching.saved.is_checkpoint and bool(self.matching.report.unused))
 
 
-def _by_folder(paths: list[str]) -> dict[str, list[str]]:
-    folders: dict[str, list[str]] = {}
-    for path in paths:
-        for slash in re.finditer("/", path):
-            folders.setdefault(path[: slash.start()], []).append(path[slash.end() :])
-    return folders
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Folder:
     """The part of a load that waits for one template's variables."""
 
     loading: _Loading
     prefix: str
 
+    @property
+    def has_refused(self) -> bool:
+        return self.loading.has_refused
+
+    def replaces(self, earlier: Any, store: Store) -> bool:
+        """Whether an earlier load has nothing left to give or to check."""
+        if earlier.loading.moment >= self.loading.moment:
+            return earlier.loading is self.loading
+        matching = self.loading.matching
+        has_all = earlier.prefix == self.prefix and matching.covers(earlier.loading.matching)
+        return earlier.has_refused or (has_all and (matching.strict or store.built))
+
     def __contains__(self, path: str) -> bool:
-        return self.loading.key_of(self.prefix + path) is not None
+        return self.loading.matching.key_of(self.prefix + path) is not None
+
+    def moment_of(self, path: str) -> int:
+        return self.loading.moment
 
     def value_for(self, entry: Entry, shape: tf.TensorShape | None, dtype: tf.DType | None) -> Any:
-        return self.loading.value_for(self.prefix + entry.path, entry, shape, dtype, refuse=True)
+        with self.loading.undoing_if_refused():
+            return self.loading.matching.value_for(self.prefix + entry.path, entry, shape, dtype, refuse=True)
+
+    def begin(self, store: Store) -> None:
+        if store is self.loading.root:
+            self.loading.met.clear()
+            self.loading.assign_existing(store, "")
 
     def pass_to(self, child: Entry) -> None:
-        if child.child and child.child.built:
-            self.loading.assign_all(child.child, f"{self.prefix}{child.path}/", check=False)
-        elif child.child:
-            child.child.pending = _Folder(self.loading, f"{self.prefix}{child.path}/")
+        if child.child and child.child is not self.loading.root:
+            folder = child.folder_under(self.prefix)
+            self.loading.assign_existing(child.child, folder)
+            self.loading.wait_in(child.child, folder, {self.loading.root})
 
     def finish(self, store: Store) -> None:
-        if not self.prefix:
-            self.loading.check(store)
-        if not (self.loading.may_serve_later_calls() or (self.prefix and self.loading._saved.is_checkpoint)):
-            store.pending = None
+        if store is self.loading.root:
+            self.loading.complete()
+
+    def let_go(self, store: Store) -> None:
+        if store is self.loading.root:
+            self.loading.wait_in(store, "", set())

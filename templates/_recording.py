@@ -26,7 +26,7 @@ def new_entry(request: Request, trainable: bool) -> Entry:
             raise call.refuse_converted_loop(request.what, request.frame)
         if trainable:
             call.check_new(request.what, entry.where, request.is_named)
-    if call.is_first or entry.is_kept or not request.outside or call.store.waiting_for(path_for(request, take=False)):
+    if call.is_first or entry.is_kept or not request.outside or call.store.has_saved(path_for(request, take=False)):
         entry.path = path_for(request)
         entry.folders = tuple(_folder_of(request, label.owner) or "" for label in request.labels)
     return entry

@@ -55,7 +55,8 @@ def _snapshot(value: Any) -> Any:
     """A copy that the caller cannot change. A variable made from a tensor shares its memory."""
     with tf.init_scope():
         if not tf.executing_eagerly():
-            return np.array(value)
+            # NumPy would make float64 of a Python number.
+            return np.array(value) if hasattr(value, "dtype") else tf.make_ndarray(tf.make_tensor_proto(value))
         # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
         return tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(value))
 

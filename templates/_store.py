@@ -42,7 +42,8 @@ class Entry:
     last_owner: weakref.ref[Any] | None = None
     is_saved_by_keras: bool = False
     is_local: bool = False
-    is_restored: bool = False
+    # When the `load` or restore that gave it a value was asked for.
+    restored_at: int | None = None
     # The call that made it, while that call runs.
     maker: object = None
     regularizer: Callable[[Any], Any] | None = None
@@ -60,10 +61,18 @@ class Entry:
         return self.child is None and not self.is_object
 
     @property
+    def is_restored(self) -> bool:
+        return self.restored_at is not None
+
+    @property
     def settings(self) -> Settings:
         if self.weight and self.is_kept:
             return self.weight.settings()
         return Settings(self.value.trainable, self.value.constraint, self.regularizer)
+
+    def folder_under(self, prefix: str) -> str:
+        """Where a child's own paths start. One with an empty name has no folder."""
+        return f"{prefix}{self.path}/" if self.path else prefix
 
     def overwrite(self, value: Any) -> None:
         """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""
@@ -71,7 +80,14 @@ class Entry:
             assignment = type(self.value).assign(self.value, value)
             if not tf.executing_eagerly():
                 _tf.set_initializer(self.value, assignment)
-        self.is_restored = True
+
+    def is_behind(self, moment: int) -> bool:
+        """Whether no `load` or restore has set the variable at that moment or since."""
+        return _tf.restored_at(self.value) < moment
+
+    def mark_restored(self, moment: int) -> None:
+        self.restored_at = moment
+        _tf.mark_restored(self.value, moment)
 
     def note_traced_in(self, function: Any) -> None:
         if self.traced_in is None:
@@ -82,13 +98,24 @@ class Entry:
 class Pending(Protocol):
     """Saved values that wait for their variables."""
 
+    def moment_of(self, path: str) -> int: ...
+
     def value_for(self, entry: Entry, shape: tf.TensorShape | None, dtype: tf.DType | None) -> tf.Tensor | None: ...
 
     def __contains__(self, path: str) -> bool: ...
 
     def pass_to(self, child: Entry) -> None: ...
 
+    def begin(self, store: Store) -> None: ...
+
     def finish(self, store: Store) -> None: ...
+
+
+class PendingLoad(Pending, Protocol):
+    @property
+    def has_refused(self) -> bool: ...
+
+    def let_go(self, store: Store) -> None: ...
 
 
 class Store(Checkpointed):
@@ -126,7 +153,7 @@ class Store(Checkpointed):
         self.paths = Paths()
         self.folders: dict[int, str] = {}
         self.published = Published()
-        self.pending: Pending | None = None
+        self.loads: list[PendingLoad] = []
         self.has_keras_host = False
         self.has_losses = False
         self.latest_losses = threading.local()
@@ -154,21 +181,32 @@ class Store(Checkpointed):
         return self.paths.take_numbered(path) if path in self.members else self.paths.take(path)
 
     def waiting(self) -> list[Pending]:
-        """The values from `load` and from a checkpoint, the later first."""
-        return [waiting for waiting in (self.pending, self.deferred_restore()) if waiting is not None]
+        return [*self.loads, *filter(None, [self.deferred_restore()])]
 
-    def waiting_for(self, path: str) -> Pending | None:
-        return next((waiting for waiting in self.waiting() if path in waiting), None)
+    def has_saved(self, path: str) -> bool:
+        return any(path in waiting for waiting in self.waiting())
+
+    def saved_value(self, entry: Entry, shape: tf.TensorShape, dtype: tf.DType | None) -> tf.Tensor | None:
+        """The latest value that waits for an entry, which then counts as restored."""
+        moments = {waiting: waiting.moment_of(entry.path) for waiting in self.waiting() if entry.path in waiting}
+        for waiting in sorted(moments, key=moments.__getitem__, reverse=True):
+            if (value := waiting.value_for(entry, shape, dtype)) is not None:
+                entry.restored_at = moments[waiting]
+                return value
+        return None
 
     def add(self, entry: Entry) -> None:
         """Lists an entry under its path, and gives it what was saved for that path."""
         if not entry.is_variable:
-            for source in reversed(self.waiting()):
+            for source in self.waiting():
                 source.pass_to(entry)
-        elif not entry.is_restored and (waiting := self.waiting_for(entry.path)):
-            value = waiting.value_for(entry, entry.value.shape, entry.value.dtype.base_dtype)
+        elif not entry.is_restored and self.has_saved(entry.path):
+            value = self.saved_value(entry, entry.value.shape, entry.value.dtype.base_dtype)
             if value is not None:
                 entry.overwrite(value)
+        if entry.restored_at is not None and entry.is_behind(entry.restored_at):
+            # The call may update it, so nothing saved earlier, or the same again, may come after this.
+            entry.mark_restored(entry.restored_at)
         self._show(entry)
         if self.built:
             self.bind_restored(entry)
@@ -189,7 +227,7 @@ class Store(Checkpointed):
             if not entry.is_object and id(entry.child or entry.value) not in visited:
                 visited.add(id(entry.child or entry.value))
                 if entry.child:
-                    yield from entry.child.variables(f"{prefix}{path}/" if path else prefix, visited)
+                    yield from entry.child.variables(entry.folder_under(prefix), visited)
                 else:
                     yield prefix + path, entry
 
@@ -208,6 +246,8 @@ class Store(Checkpointed):
         for waiting in self.waiting():
             waiting.finish(self)
         self.built = True
+        for load in self.loads:
+            load.let_go(self)
 
     def discard(self, keep: Callable[[Entry], bool]) -> None:
         """Forgets entries, as if they had not been made."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 
 import tensorflow as tf
 
-from . import _configs, _copying, _hosts, _keras, _loading, _losses, _summary, _tf, _values
+from . import _configs, _copying, _hosts, _keras, _loading, _losses, _matching, _summary, _tf, _values
 from ._call import running
 from ._children import store_for
 from ._errors import TemplateError, refusal
@@ -166,7 +166,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     def load(
         self, source: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str | None = None, strict: bool = True
-    ) -> _loading.LoadReport:
+    ) -> _matching.LoadReport:
         """Gives the variables saved values: now, or as the first call makes them.
 
         Args:

@@ -145,6 +145,20 @@ def per_run_variable(value: tf.Tensor, name: str, trainable: bool) -> tf.Variabl
     )
 
 
+# A restore skips a variable that a later restore has set. `load` takes its turn by the same clock.
+next_moment = ops.uid
+
+
+def restored_at(variable: tf.Variable) -> int:
+    variable._maybe_initialize_trackable()
+    return variable._update_uid
+
+
+def mark_restored(variable: tf.Variable, moment: int) -> None:
+    variable._maybe_initialize_trackable()
+    variable._update_uid = moment
+
+
 def set_initializer(variable: tf.Variable, assignment: Any) -> None:
     """As `tf.compat.v1.train.init_from_checkpoint` does, which takes only files."""
     variable._initializer_op = assignment.op

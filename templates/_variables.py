@@ -81,13 +81,13 @@ def check_fits(call: Call, entry: Entry, shape: Any, dtype: Any, frame: FrameTyp
 
 def make(call: Call, entry: Entry, known_shape: Any, next_creator: _tf.Creator, **options: Any) -> tf.Variable:
     """Creates an entry's variable, from its saved value if one is waiting."""
-    if entry.path and (waiting := call.store.waiting_for(entry.path)):
+    if entry.path and call.store.has_saved(entry.path):
         shape, dtype = shape_and_dtype(options["initial_value"], known_shape, options.get("dtype"))
         if shape is None and options["initial_value"] is not None:
             shape, dtype = _traced_shape_and_dtype(options["initial_value"], dtype)
-        saved = waiting.value_for(entry, tf.TensorShape(shape), None if dtype is None else tf.as_dtype(dtype))
+        saved = call.store.saved_value(entry, tf.TensorShape(shape), None if dtype is None else tf.as_dtype(dtype))
         if saved is not None:
-            options["initial_value"], entry.is_restored = saved, True
+            options["initial_value"] = saved
     entry.value = create(call, entry, next_creator, options)
     entry.is_local = tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (options.get("collections") or ())
     return entry.value

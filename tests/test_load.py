@@ -1,6 +1,7 @@
 """`Template.load`."""
 
 import gc
+import itertools
 import pathlib
 import shutil
 import weakref
@@ -9,9 +10,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from stored_models import PATHS, X, every_kind, tf1_style
-from support import assert_close, both_modes, v1
+from support import assert_close, both_modes, keras, traced, v1
 
-from templates import TemplateError, get_variable, make_template, template
+from templates import TemplateError, get_variable, make_template, template, wrap_cell
 
 built_or_not = pytest.mark.parametrize("built", [True, False], ids=["built", "unbuilt"])
 
@@ -55,7 +56,7 @@ def test_initializers_do_not_run_and_the_source_is_let_go():
     del array
     gc.collect()
     assert_close(model(), ONES)
-    assert source() is None and model._store.pending is None
+    assert source() is None and not model._store.loads
 
 
 @pytest.fixture(scope="module")
@@ -196,3 +197,187 @@ def test_the_later_of_load_and_restore_wins(tmp_path):
         model.load({"kernel": ONES, "bias": ONES})
     tf.train.Checkpoint(m=restored).restore(path)
     assert_close([loaded(), loaded(), restored()], [2 * ONES, 2 * ONES, saved()])
+
+
+def scalars(*names):
+    return template("model")(lambda: [get_variable(name, [], initializer="zeros") for name in names])
+
+
+def name_based(folder, **values):
+    with tf.Graph().as_default(), v1.Session() as session:
+        variables = {name: v1.Variable(value) for name, value in values.items()}
+        session.run(v1.global_variables_initializer())
+        return v1.train.Saver(variables).save(session, str(folder / "model.ckpt"))
+
+
+@both_modes
+def test_a_cell_that_was_built_before_it_was_wrapped(mode):
+    def wrapped():
+        cell = keras.layers.GRUCell(3)
+        cell(X, [X])
+        return wrap_cell(cell)
+
+    saved, model = wrapped(), wrapped()
+    model.load(saved.named_variables)
+    assert_close(mode(model)(X, [X]), saved(X, [X]))
+
+
+@both_modes
+def test_a_variable_made_in_the_scope_before_the_first_call(mode):
+    def read():
+        with v1.variable_scope(v1.get_variable_scope(), reuse=True):
+            return get_variable("w", []) + 0
+
+    model = make_template("model", read, create_scope_now_=True)
+    with v1.variable_scope(model.variable_scope):
+        v1.get_variable("w", [])
+    model.load({"w": 5.0})
+    assert_close(mode(model)(), 5)
+
+
+@both_modes
+@pytest.mark.parametrize("in_a_layer", [True, False])
+@pytest.mark.parametrize("way", ["load", "restore"])
+def test_what_a_failed_first_call_left_built(tmp_path, mode, in_a_layer, way):
+    layer, kept = keras.layers.Dense(1, use_bias=False), []
+
+    @template
+    def model(fail):
+        if not (in_a_layer or kept):
+            kept.append(tf.Variable([[0.0]], name="w"))
+        y = layer(tf.ones([1, 1])) if in_a_layer else kept[0] + 0
+        if fail:
+            raise KeyError
+        return y
+
+    with pytest.raises(KeyError):
+        model(True)
+    saved = {"dense/kernel" if in_a_layer else "w": tf.Variable([[5.0]])}
+    if way == "load":
+        model.load(saved)
+    else:
+        tf.train.Checkpoint(m=model).read(
+            tf.train.Checkpoint(m=tf.train.Checkpoint(**saved)).write(str(tmp_path / "state"))
+        )
+    assert_close(mode(model)(False), 5)
+
+
+def test_a_retry_with_inputs_that_fit():
+    model = template("model")(lambda size: get_variable("w", [size]))
+    model.load({"w": ONES})
+    with pytest.raises(TemplateError, match="saved as"):
+        model(3)
+    assert_close(model(2), ONES)
+
+
+@both_modes
+@pytest.mark.parametrize("wrong", [{}, {"b": ONES}, {"b": 1.0, "unknown": 1.0}])
+@pytest.mark.parametrize("then", ["load", "restore"])
+def test_a_refusal_leaves_a_built_child_as_it_was(tmp_path, mode, wrong, then):
+    child = scalars("a")
+    child()
+    parent = template("parent")(lambda: child()[0] + get_variable("b", []))
+    parent.load({"model/a": 1.0, **wrong})
+    for _ in range(2):
+        with pytest.raises(TemplateError, match="none was loaded"):
+            mode(parent)()
+        assert_close(child(), [0])
+    if then == "load":
+        parent.load({"model/a": 2.0, "b": 3.0})
+    else:
+        saved = tf.train.Checkpoint(model=tf.train.Checkpoint(a=tf.Variable(2.0)), b=tf.Variable(3.0))
+        tf.train.Checkpoint(m=parent).read(tf.train.Checkpoint(m=saved).write(str(tmp_path / "state")))
+    assert_close(mode(parent)(), 5)
+
+
+STEPS = {
+    "load the parent": lambda parent, child, restore: parent.load({"model/a": 1.0, "c": 1.0}, strict=False),
+    "load the parent again": lambda parent, child, restore: parent.load({"model/b": 2.0, "c": 2.0}, strict=False),
+    "load the child": lambda parent, child, restore: child.load({"a": 3.0}, strict=False),
+    "restore the child": lambda parent, child, restore: restore(child, b=tf.Variable(4.0)),
+    "restore the parent": lambda parent, child, restore: restore(parent, model=tf.train.Checkpoint(a=tf.Variable(5.0))),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("child_is_built", [True, False])
+def test_waiting_values_act_as_they_would_on_built_templates(tmp_path, mode, child_is_built):
+    files = (str(tmp_path / str(number)) for number in itertools.count())
+
+    def restore(model, /, **members):
+        path = tf.train.Checkpoint(m=tf.train.Checkpoint(**members)).write(next(files))
+        tf.train.Checkpoint(m=model).read(path).expect_partial()
+
+    def after(steps, built):
+        child = scalars("a", "b")
+        parent = template("parent")(lambda: tf.stack([*child(), get_variable("c", [], initializer="zeros")]))
+        if built or child_is_built:
+            parent() if built else child()
+        for step in steps:
+            STEPS[step](parent, child, restore)
+        return mode(parent)().numpy().tolist()
+
+    for steps in itertools.permutations(STEPS, 3):
+        assert after(steps, built=False) == after(steps, built=True), steps
+
+
+@built_or_not
+def test_a_checkpoint_serves_what_a_child_makes_later(tmp_path, built):
+    child = template("child", allow_new=True)(lambda name: get_variable(name, []))
+    parent = template("parent")(lambda name: child(name))
+    child("a")
+    if built:
+        parent("a")
+    parent.load(name_based(tmp_path, **{"child/a": 1.0, "child/b": 2.0}))
+    parent.load({"child/a": 3.0})
+    assert_close([parent("a"), parent("b")], [3, 2])
+
+
+def test_checkpoints_loaded_in_turn_do_not_pile_up(tmp_path):
+    model, path = scalars("a"), name_based(tmp_path, a=1.0, step=0)
+    model()
+    for _ in range(3):
+        model.load(path)
+    assert len(model._store.loads) == 1
+
+
+@pytest.mark.parametrize("initialized", [True, False])
+def test_a_built_child_in_a_v1_graph(initialized):
+    with tf.Graph().as_default(), v1.Session() as session:
+        child = scalars("a")
+        child()
+        if initialized:
+            session.run(v1.global_variables_initializer())
+        parent = template("parent")(lambda: child()[0] + get_variable("b", []))
+        parent.load({"model/a": 1.0, "b": 2.0})
+        total = parent()
+        session.run(v1.variables_initializer(parent.variables[initialized:]))
+        assert session.run(total) == 3
+
+
+@both_modes
+@pytest.mark.parametrize("name", ["child", ""])
+def test_a_child_that_makes_more_when_it_is_called_again(mode, name):
+    def parent():
+        child = template(name, allow_new=True)(lambda name: get_variable(name, []))
+        return template("parent")(lambda: child("a") + child("b"))
+
+    saved, model = parent(), parent()
+    expected = saved()
+    model.load(saved.named_variables)
+    assert_close(mode(model)(), expected)
+    assert not any(store.loads for store in (model._store, *model._store.children))
+
+
+def test_a_child_that_is_listed_under_another_path_than_it_was_first_called_by():
+    def parent():
+        shared = template("shared")(lambda: get_variable("w", []))
+        middle = template("middle")(lambda uses: shared() if uses else 0.0)
+        return template("parent")(lambda: middle(False) + shared() + middle(True))
+
+    eager, built = parent(), parent()
+    for model in (eager, built):
+        model.load({"middle/shared/w": 2.0})
+    with pytest.raises(TemplateError, match="Call it again"):
+        eager()
+    assert_close([eager(), traced(built)()], [4, 4])

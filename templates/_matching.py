@@ -1,0 +1,160 @@
+"""Matches the arrays given to `load` with a template's paths, and says what does not fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from ._errors import TemplateError, listing, refusal
+from ._saved import open_source
+from ._store import Entry, Store
+
+_PART = re.compile(r"/part_\d+$")
+
+
+@dataclasses.dataclass
+class LoadReport:
+    """What `load` did. After a `load` on an unbuilt template, the first call fills it in."""
+
+    loaded: list[str] = dataclasses.field(default_factory=list)
+    missing: list[str] = dataclasses.field(default_factory=list)
+    mismatched: list[str] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)
+
+
+class Matching:
+    def __init__(
+        self,
+        store: Store,
+        source: object,
+        prefix: str | None,
+        strict: bool,
+        is_optional: Callable[[Entry], bool] | None,
+    ) -> None:
+        self.name, self.strict, self.report = store.name, strict, LoadReport()
+        self.store, self._is_optional = store, is_optional or (lambda entry: False)
+        self._given = None if prefix is None else f"{prefix.strip('/')}/".lstrip("/")
+        self._prefix = self._given
+        self.saved = open_source(self.name, source, [self._given or ""])
+        self._whole: tuple[str, Any] = ("", None)
+        self._mismatched: dict[str, str] = {}
+        if not any(key.startswith(self._given or "") for key in self.saved.keys) and (
+            prefix or (strict and not is_optional)
+        ):
+            scopes = sorted({key.rpartition("/")[0] for key in self.saved.keys})
+            raise refusal(
+                self.name,
+                f"the source has nothing under the prefix\n{listing([prefix or ''], near=scopes)}\n"
+                f"Pass the scope that it has as prefix=...; its scopes are:\n{listing(scopes)}",
+            )
+
+    def _choose_prefix(self, paths: list[str]) -> str:
+        """The template's scope, its name or nothing: the first under which most of `paths` are saved."""
+        store = self.store
+        names = [store.scope.name if store.has_scope else "", store.unique_name, store.name]
+        candidates = [f"{name}/" for name in names if name] + [""]
+
+        def matches(prefix: str) -> tuple[int, bool]:
+            keys = self.saved.keys
+            found = sum(prefix + path in keys or prefix + _PART.sub("", path) in keys for path in paths)
+            return found, any(key.startswith(prefix) for key in keys)
+
+        return max(candidates, key=matches)
+
+    def key_of(self, path: str) -> str | None:
+        if self._prefix is None:
+            self._prefix = self._choose_prefix([path])
+        keys = (self._prefix + path, self._prefix + _PART.sub("", path))
+        return next((key for key in keys if key in self.saved.keys), None)
+
+    def value_for(self, path: str, entry: Entry, shape: Any, dtype: tf.DType | None, refuse: bool) -> Any:
+        key = self.key_of(path)
+        if key is None or not (key.endswith(path) or entry.part_of):
+            return None
+        is_part = not key.endswith(path) and entry.part_of
+        read_key, value = self._whole
+        if read_key != key:
+            value = self.saved.read(key)
+            self._whole = (key, value)
+        expected = tf.TensorShape(entry.part_of[0] if is_part and entry.part_of else shape)
+        found = tf.convert_to_tensor(value).dtype if isinstance(value, bytes) else tf.as_dtype(value.dtype)
+        if not expected.is_compatible_with(getattr(value, "shape", ())) or dtype not in (None, found):
+            self._mismatched[path] = (
+                f"{path}: saved as {found.name} {tuple(getattr(value, 'shape', ()))}, "
+                f"but {entry.where} makes it {(dtype or found).name} {expected}"
+            )
+            if self.strict and refuse:
+                raise self._refusal([], [])
+            return None
+        # An earlier first call may have failed with other shapes.
+        self._mismatched.pop(path, None)
+        if is_part and entry.part_of:
+            with tf.init_scope():
+                return value[tuple(slice(at, at + size) for at, size in zip(entry.part_of[1], shape, strict=True))]
+        self._whole = ("", None)
+        return value
+
+    def values_for(self, entries: dict[str, Entry]) -> dict[Entry, Any]:
+        """The values that fit these variables. `check` reports the others."""
+        if self._prefix is None and entries:
+            self._prefix = self._choose_prefix(list(entries))
+        values = {
+            entry: self.value_for(path, entry, entry.value.shape, entry.value.dtype.base_dtype, refuse=False)
+            for path, entry in entries.items()
+        }
+        return {entry: value for entry, value in values.items() if value is not None}
+
+    def covers(self, other: Matching) -> bool:
+        return self._given == other._given and all(key in self.saved.keys for key in other.saved.keys)
+
+    def check(self) -> None:
+        entries = self.store.named()
+        keys = {path: self.key_of(path) for path in entries}
+        prefix = self._prefix or ""
+        saved = [key.removeprefix(prefix) for key in self.saved.keys if key.startswith(prefix)]
+        optional = {path for path, entry in entries.items() if keys[path] is None and self._is_optional(entry)}
+        self._check_numbering(self.store, [path for path in entries if path not in optional], saved, set())
+        used = {key.removeprefix(prefix) for key in keys.values() if key}
+        report = self.report
+        report.mismatched = [path for path in entries if path in self._mismatched]
+        report.loaded = [path for path in entries if keys[path] and path not in self._mismatched]
+        report.missing = [path for path in entries if keys[path] is None and path not in optional]
+        report.unused = [path for path in saved if path not in used]
+        unknown = [] if self.saved.is_checkpoint else report.unused
+        self._whole = ("", None)
+        if self.strict and (report.missing or report.mismatched or unknown):
+            raise self._refusal(report.missing, unknown, list(entries))
+
+    def _check_numbering(self, store: Store, ours: list[str], saved: list[str], visited: set[Store]) -> None:
+        store.paths.check_numbering(store.name, ours, saved)
+        visited.add(store)
+        ours_under, saved_under = _by_folder(ours), _by_folder(saved)
+        for child, entry in store.children.copy().items():
+            if child not in visited:
+                self._check_numbering(child, ours_under.get(entry.path, []), saved_under.get(entry.path, []), visited)
+
+    def _refusal(self, missing: list[str], unknown: list[str], paths: list[str] | None = None) -> TemplateError:
+        others = [key for key in self.saved.keys if key.removeprefix(self._prefix or "") not in (paths or ())]
+        sections = {
+            f"Missing from the source under the prefix {self._prefix!r}:": listing(missing, near=others),
+            "Of another shape or dtype:": listing(list(self._mismatched.values())),
+            "In the source but not in the template:": listing(unknown, near=paths or ()),
+        }
+        details = "".join(f"\n{title}\n{names}" for title, names in sections.items() if names)
+        return refusal(
+            self.name,
+            f"the saved values do not fit, and none was loaded.{details}\n"
+            "Rename or convert them, pass prefix=..., or pass strict=False to load those that match.",
+        )
+
+
+def _by_folder(paths: list[str]) -> dict[str, list[str]]:
+    folders: dict[str, list[str]] = {}
+    for path in paths:
+        for slash in re.finditer("/", path):
+            folders.setdefault(path[: slash.start()], []).append(path[slash.end() :])
+    return folders
