@@ -132,7 +132,7 @@ def _describe(items: Any, key: list[Any], tensors: list[Any]) -> bool:
             key += (dtype, _tf.shape_tuple(tensor))
         elif cls in _PLAIN:
             key += (cls, item.hex() if cls is float else item)
-        elif cls is tuple or cls is list or cls is dict or _is_named_tuple(cls):
+        elif _is_container(cls):
             key += (cls, tuple(item) if cls is dict else len(item))
             if not _describe(item.values() if cls is dict else item, key, tensors):
                 return False
@@ -141,13 +141,13 @@ def _describe(items: Any, key: list[Any], tensors: list[Any]) -> bool:
     return True
 
 
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_make")
+def _is_container(cls: type) -> bool:
+    return cls is tuple or cls is list or cls is dict or (issubclass(cls, tuple) and hasattr(cls, "_make"))
 
 
 def _is_plain_nest(nest: Any) -> bool:
     cls = type(nest)
-    if cls in (tuple, list, dict) or _is_named_tuple(cls):
+    if _is_container(cls):
         return all(map(_is_plain_nest, nest.values() if cls is dict else nest))
     return nest is None or isinstance(nest, tf.Tensor)
 
@@ -155,7 +155,7 @@ def _is_plain_nest(nest: Any) -> bool:
 def _builder(nest: Any, position_of: Callable[[Any], int | None]) -> Callable[[Any], Any]:
     """A function that makes a nest like this one from a list of tensors. `tf.nest` takes far longer."""
     cls = type(nest)
-    if not (cls in (tuple, list, dict) or _is_named_tuple(cls)):
+    if not _is_container(cls):
         position = position_of(nest)
         return (lambda _: nest) if position is None else operator.itemgetter(position)
     parts = [_builder(item, position_of) for item in (nest.values() if cls is dict else nest)]

@@ -74,7 +74,7 @@ def _nodes(depth, functions, skippable):
         st.builds(Node, st.sampled_from(branches), st.tuples(inner, inner), st.integers(0, 1)),
         st.builds(Node, st.sampled_from(branches), inner.map(lambda node: (node, _twin(node))), st.integers(0, 1)),
         st.builds(Node, st.sampled_from(["for", "comprehension", "generator"]), st.tuples(steady)),
-        st.builds(Node, st.sampled_from(["lambda", "while_loop", "map_fn", "scan"]), st.tuples(inner)),
+        st.builds(Node, st.sampled_from(["lambda", "while_loop", "loop_test", "map_fn", "scan"]), st.tuples(inner)),
     )
 
 
@@ -143,6 +143,7 @@ class Writer:
             "generator": "sum((k + 1) * {0} for k in range(2))",
             "lambda": "(lambda x: {0})(x)",
             "while_loop": "tf.while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, {0}), (0, x))[1]",
+            "loop_test": "tf.while_loop(lambda i, x: i <= {0}[0, 0] % 2, lambda i, x: (i + 1, x + 1), (0.0, x))[1]",
             "map_fn": "tf.reduce_sum(tf.map_fn(lambda x: {0}, tf.stack([x, 2 * x])), 0)",
             "scan": "tf.scan(lambda x, _: {0}, tf.range(2), x)[-1]",
         }
@@ -204,5 +205,7 @@ class Reference:
                 return part(0, x)
             case "while_loop" | "scan":
                 return part(0, part(0, x))
+            case "loop_test":
+                return next((x + turn for turn in (0, 1, 2) if turn > part(0, x + turn) % 2), x)
             case "map_fn":
                 return part(0, x) + part(0, 2 * x)
