@@ -22,21 +22,10 @@ class _DependsOnInputs(Exception):
 
 
 @contextlib.contextmanager
-def creators(stack: list[tuple[int, _tf.Creator]]) -> Iterator[None]:
-    graph = _tf.default_graph()
-    before = _tf.creators_of(graph)
-    try:
-        _tf.set_creators(graph, stack)
-        yield
-    finally:
-        _tf.set_creators(graph, before)
-
-
-@contextlib.contextmanager
 def outside_traces(*ours: tuple[int, _tf.Creator]) -> Iterator[None]:
     """Where variables last, with only the creators of users and strategies."""
     lasting = _tf.lasting_creators(_tf.default_graph())
-    with tf.init_scope(), creators([*lasting, *ours]):
+    with tf.init_scope(), _tf.creators([*lasting, *ours]):
         yield
 
 
@@ -46,13 +35,13 @@ def create(call: Call, entry: Entry, next_creator: _tf.Creator, options: dict[st
         lasting = _tf.lasting_creators(graph := _tf.default_graph())
         if len(lasting) + 1 < len(_tf.creators_of(graph)):
             return _construct(options, initial)
-        with creators(lasting):
+        with _tf.creators(lasting):
             return next_creator(**options) if lasting else _tf.create_eagerly(next_creator, options)
     if callable(initial):
         # Most callables use nothing from the trace, and then they should leave nothing in it.
         with contextlib.suppress(Exception):
             return _construct(options, initial)
-        with creators(_tf.lasting_creators(_tf.default_graph())):
+        with _tf.creators(_tf.lasting_creators(_tf.default_graph())):
             initial = initial()
     try:
         return _construct(options, _lift(call, initial, options.get("dtype")))
@@ -79,7 +68,7 @@ def _needs_inputs(call: Call, entry: Entry) -> Exception:
 def create_scratch(options: dict[str, Any]) -> tf.Variable:
     initial = options["initial_value"]
     if _tf.executing_eagerly():
-        with creators([]):
+        with _tf.creators([]):
             return _constructor(options)(**options)
     value = tf.convert_to_tensor(initial() if callable(initial) else initial, options.get("dtype"))
     graph = _tf.default_graph()

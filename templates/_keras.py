@@ -208,18 +208,22 @@ def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_deferred_initialize"
 
 
+def _is_inferring_shapes(state: Any) -> bool:
+    # Keras before 3.5 has no symbolic scope.
+    names = (str(getattr(graph, "name", "")) for graph in _tf.enclosing_graphs())
+    return bool(state.get_global_attribute("symbolic_scope")) or any(name.startswith("scratch_graph") for name in names)
+
+
 def is_in_stateless_call() -> bool:
     state = sys.modules.get(_KERAS_3_STATE)
-    return bool(
-        state and state.get_global_attribute("stateless_scope") and not state.get_global_attribute("symbolic_scope")
-    )
+    return bool(state and state.get_global_attribute("stateless_scope") and not _is_inferring_shapes(state))
 
 
 @contextlib.contextmanager
 def outside_shape_inference() -> Iterator[None]:
     """Makes layers create their variables at once, which Keras 3 puts off while it infers shapes."""
     state = sys.modules.get(_KERAS_3_STATE)
-    if not (state and state.get_global_attribute("symbolic_scope")):
+    if not (state and _is_inferring_shapes(state)):
         yield
         return
     scope = state.get_global_attribute("stateless_scope")
@@ -350,8 +354,11 @@ def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings,
         return known
     if known is None or known.wrapper is None:
         options = {"dtype": variable.dtype.name, "trainable": settings.trainable, "autocast": False}
-        wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
-        wrapper._path = f"{layer.name}/{path}"
+        # Older versions would make a copy, and train that.
+        with _tf.creators([(_tf.OUR_PRIORITY, lambda *_, **__: variable)]):
+            wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
+        # Later versions have made it a read-only property.
+        setattr(wrapper, "path" if "path" in vars(wrapper) else "_path", f"{layer.name}/{path}")
         wrapper._regularizer, wrapper._constraint = settings.regularizer, settings.constraint
         known = Weight(wrapper)
     (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
@@ -365,7 +372,8 @@ def finish_building_loaded_model() -> None:
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     loader = [frame for frame in frames if frame.f_code.co_name == "_load_state"][-1]
-    model, weights, assets = (loader.f_locals[name] for name in loader.f_code.co_varnames[:3])
+    parameters = loader.f_code.co_varnames[: loader.f_code.co_argcount]
+    model, weights, assets, _, skip_mismatch, _, *failures = (loader.f_locals[name] for name in parameters)
     if is_keras_3(model):
         # Without its scope, the templates could not tell that the model is calling them.
         with model._open_name_scope():
@@ -379,7 +387,7 @@ def finish_building_loaded_model() -> None:
     optimizer = getattr(model, "optimizer", None)
     if getattr(optimizer, "built", False) or getattr(optimizer, "_built", False):
         model.compile_from_config(model.get_compile_config())
-        loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer")
+        loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer", skip_mismatch, set(), *failures)
 
 
 def _trace_keras_3_model(model: Any) -> None:
@@ -395,8 +403,13 @@ def _trace_keras_3_model(model: Any) -> None:
 
 def _saveable_base() -> type:
     """Keras 3 saves an attribute only if it is of this class."""
-    tf.keras.layers.Layer  # noqa: B018 - TensorFlow imports Keras on first use.
+    uses_keras_3 = hasattr(tf.keras, "ops")  # This also makes TensorFlow import Keras.
     module = sys.modules.get("keras.src.saving.keras_saveable")
+    if uses_keras_3 and module is None:
+        raise ImportError(
+            "templates needs Keras 2, or 3.3.3 or later: this Keras would leave templates out of saved models. "
+            'Run: pip install "keras>=3.3.3"'
+        )
     return module.KerasSaveable if module else object
 
 
@@ -404,7 +417,7 @@ class Saveable(_saveable_base()):  # type: ignore[misc]
     """What Keras's savers need in order to call an attribute's `save_own_variables` and `load_own_variables`."""
 
     def _obj_type(self) -> str:
-        return "Operation"
+        return "Layer"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from . import _keras, _tf
 from ._call import Call
-from ._creation import create_scratch, creators
+from ._creation import create_scratch
 from ._owners import owners_in
 from ._places import follow, has_marks, user_sites
 from ._store import Entry, Store
@@ -204,5 +204,5 @@ def _construct(creator: _tf.Creator, options: dict[str, Any]) -> Any:
     options = {**options, "regularizer": None, "constraint": _resolve("constraints", options.get("constraint"))}
     options["initializer"] = _resolve("initializers", options.get("initializer"))
     others = [pair for pair in _tf.creators_of(_tf.default_graph()) if pair[0] != _tf.OUR_PRIORITY]
-    with creators([*others, (_tf.OUR_PRIORITY, creator)]):
+    with _tf.creators([*others, (_tf.OUR_PRIORITY, creator)]):
         return _tf.VariableStore()._get_single_variable(reuse=False, **options)

@@ -13,7 +13,6 @@ import tensorflow as tf
 from . import _first_call, _keras, _losses, _tf
 from ._call import Call, Values, running
 from ._children import list_in_parent
-from ._creation import creators
 from ._errors import TemplateError, refusal
 from ._places import follow
 from ._scopes import OpenedScopes
@@ -116,7 +115,7 @@ def _trace(call: Call, caller: FrameType) -> Any:
             # Layers build under `tf.init_scope`, where the outer graph's creators apply.
             ours = _tf.creators_of(_tf.default_graph())[-1]
             with call.store.graph.as_default():
-                stack.enter_context(creators([*_tf.lasting_creators(call.store.graph), ours]))
+                stack.enter_context(_tf.creators([*_tf.lasting_creators(call.store.graph), ours]))
         if not _tf.caller_wants_autograph(caller):
             return function(*args, **kwargs)
         stack.enter_context(remembered_source(getattr(function, "func", function)))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import operator
@@ -12,7 +13,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -93,8 +94,15 @@ def creators_of(graph: tf.Graph) -> list[tuple[int, Creator]]:
     return graph._variable_creator_stack
 
 
-def set_creators(graph: tf.Graph, creators: list[tuple[int, Creator]]) -> None:
-    graph._thread_local._variable_creator_stack = creators
+@contextlib.contextmanager
+def creators(stack: list[tuple[int, Creator]]) -> Iterator[None]:
+    graph = default_graph()
+    before = creators_of(graph)
+    try:
+        graph._thread_local._variable_creator_stack = stack
+        yield
+    finally:
+        graph._thread_local._variable_creator_stack = before
 
 
 def lasting_creators(graph: tf.Graph) -> list[tuple[int, Creator]]:

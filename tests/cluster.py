@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 import tensorflow as tf
-from support import assert_close, keras
-from test_distribute import X, network, train_step, trained_on, trained_on_one_device
+from support import assert_close
+from test_distribute import X, network, sgd, train_step, trained_on, trained_on_one_device
 
 from templates import template
 
@@ -53,7 +53,7 @@ def parameter_server():
     strategy = tf.distribute.experimental.ParameterServerStrategy(resolver)
     coordinator = tf.distribute.experimental.coordinator.ClusterCoordinator(strategy)
     with strategy.scope():
-        model, optimizer = template(network), keras.optimizers.SGD(0.1)
+        model, optimizer = template(network), sgd()
     step = tf.function(lambda: strategy.run(lambda: train_step(model, optimizer, tf.constant(X))))
     for _ in range(3):
         coordinator.schedule(step)

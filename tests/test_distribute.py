@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, both_modes, eagerly, keras, python
+from support import KERAS_3, assert_close, both_modes, eagerly, keras, python, v1
 
 from templates import TemplateError, get_variable, once, template
 
@@ -19,6 +19,13 @@ def network(x):
     return once(lambda: keras.layers.Dense(3, kernel_initializer="identity"))(x)
 
 
+def sgd():
+    if KERAS_3 and keras.version().startswith(("3.3.", "3.4.")):
+        # Their optimizers do not add up the replicas' gradients.
+        return v1.train.GradientDescentOptimizer(0.1)
+    return keras.optimizers.SGD(0.1)
+
+
 def train_step(model, optimizer, x):
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum((model(x) - 1) ** 2) / len(X)
@@ -26,7 +33,7 @@ def train_step(model, optimizer, x):
 
 
 def trained_on_one_device():
-    model, optimizer = template(network), keras.optimizers.SGD(0.1)
+    model, optimizer = template(network), sgd()
     for _ in range(3):
         train_step(model, optimizer, tf.constant(X))
     return [variable.numpy() for variable in model.variables]
@@ -34,7 +41,7 @@ def trained_on_one_device():
 
 def trained_on(strategy, wrap):
     with strategy.scope():
-        model, optimizer = template(network), keras.optimizers.SGD(0.1)
+        model, optimizer = template(network), sgd()
     shares = np.split(X, strategy.num_replicas_in_sync)
     x = strategy.experimental_distribute_values_from_function(
         lambda at: tf.constant(shares[at.replica_id_in_sync_group])

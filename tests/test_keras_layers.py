@@ -61,7 +61,10 @@ CASES = {
     "prelu": (layers.PReLU, FLAT),
     "batch_norm": (lambda: layers.BatchNormalization(momentum=0.5), FLAT),
     "layer_norm": (layers.LayerNormalization, FLAT),
-    "normalization": (lambda: keras.Sequential([layers.Normalization(mean=1.0, variance=4.0), layers.Dense(2)]), FLAT),
+    "normalization": (
+        lambda: keras.Sequential([layers.Normalization(mean=[1.0] * 3, variance=[4.0] * 3), layers.Dense(2)]),
+        FLAT,
+    ),
     "embedding": (lambda: layers.Embedding(4, 3), IDS),
     "pretrained": (lambda: layers.Embedding(4, 3, weights=[TABLE]), IDS),
     "attention": (lambda: SelfAttention(2, 2), SEQUENCE),

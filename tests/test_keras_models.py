@@ -154,7 +154,7 @@ def test_training_and_mask_arrive():
 def test_shape_inference_changes_no_state():
     count = template("count")(lambda x: x + tf.Variable(0.0, trainable=False).assign_add(1.0))
     model = around(as_layer(count))
-    model.compute_output_shape((None, 3))
+    model(keras.Input([3]))
     assert float(count.variables[0]) == 0
 
 

@@ -147,6 +147,13 @@ def test_layer_calls_are_seen_also_after_clear_session():
         keras.backend.clear_session()
 
 
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no KerasSaveable")
+def test_a_keras_3_that_would_not_save_templates_is_refused(monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras.src.saving.keras_saveable")
+    with pytest.raises(ImportError, match=r"keras>=3\.3\.3"):
+        _keras._saveable_base()
+
+
 def test_private_imports_stay_in_their_modules():
     files = [
         file.name
