@@ -9,13 +9,13 @@ import functools
 import gc
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-_parsing = threading.Lock()
+from ._tf import conversion_lock
+
 _in_use: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -120,12 +120,12 @@ class Source:
 @functools.lru_cache(maxsize=64)
 def parse(text: str) -> Source:
     """The one `Source` of this text, in every thread: a node means nothing in another tree."""
-    with _parsing:
+    with conversion_lock:
         return _in_use.get(text) or _in_use.setdefault(text, Source(text))
 
 
 def _tree_of(text: str) -> ast.AST:
-    # Python 3.11 fails if a garbage collection lets another thread parse meanwhile.
+    # Python 3.11 fails if a garbage collection lets another thread parse meanwhile. The lock keeps AutoGraph out.
     was_enabled = gc.isenabled()
     try:
         gc.disable()

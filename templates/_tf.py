@@ -278,11 +278,15 @@ class Conversion(NamedTuple):
     origins: dict[int, tuple[int, int]]
 
 
+# AutoGraph holds it while it parses a function and adds to its cache.
+conversion_lock = autograph._TRANSPILER._cache_lock
+
+
 def conversion_of(generated: CodeType) -> Conversion | None:
     """A frame does not lead to its function's `ag_source_map`, so ask AutoGraph's cache."""
     if "__autograph_generated_file" not in generated.co_filename:
         return None
-    with autograph._TRANSPILER._cache_lock:
+    with conversion_lock:
         for code, variants in autograph._TRANSPILER._cache._cache.items():
             for factory in variants.values():
                 if factory.module.__file__ == generated.co_filename:
