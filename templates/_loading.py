@@ -56,7 +56,7 @@ class _Loading:
         entries = self.root.named()
         values = self._values_for(entries)
         with self.undoing_if_refused():
-            self.matching.check()
+            self.matching.check(entries)
         for entry, value in values.items():
             self._assign(entry, value)
         self.has_refused, self._before = False, []

@@ -111,8 +111,7 @@ class Matching:
     def covers(self, other: Matching) -> bool:
         return self._given == other._given and all(key in self.saved.keys for key in other.saved.keys)
 
-    def check(self) -> None:
-        entries = self.store.named()
+    def check(self, entries: dict[str, Entry]) -> None:
         keys = {path: self.key_of(path) for path in entries}
         prefix = self._prefix or ""
         saved = [key.removeprefix(prefix) for key in self.saved.keys if key.startswith(prefix)]
@@ -153,7 +152,8 @@ class Matching:
 
 
 def _by_folder(paths: list[str]) -> dict[str, list[str]]:
-    folders: dict[str, list[str]] = {}
+    # A child with an empty name has no folder.
+    folders = {"": list(paths)}
     for path in paths:
         for slash in re.finditer("/", path):
             folders.setdefault(path[: slash.start()], []).append(path[slash.end() :])

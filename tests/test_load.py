@@ -381,3 +381,26 @@ def test_a_child_that_is_listed_under_another_path_than_it_was_first_called_by()
     with pytest.raises(TemplateError, match="Call it again"):
         eager()
     assert_close([eager(), traced(built)()], [4, 4])
+
+
+@both_modes
+def test_automatic_numbers_in_a_child_without_a_name(mode):
+    def parent():
+        child = template("")(lambda training: [tf.Variable(1.0) if training else 0.0, tf.Variable(2.0)])
+        return template("parent")(lambda training: child(training)[1] + 0)
+
+    saved, model = parent(), parent()
+    saved(True)
+    model.load(saved.named_variables, strict=False)
+    with pytest.raises(TemplateError, match="a name of its own"):
+        mode(model)(False)
+
+
+def test_the_next_load_takes_the_place_of_a_refused_one():
+    model = scalars("a", "b")
+    model.load({"a": 1.0, "misspelt": 1.0})
+    with pytest.raises(TemplateError, match="none was loaded"):
+        model()
+    report = model.load({"b": 2.0}, strict=False)
+    assert_close(model(), [0, 2])
+    assert report.missing == ["a"]

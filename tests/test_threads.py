@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tensorflow as tf
 from stored_models import PATHS, X, every_kind
-from support import assert_close, eagerly, imported, same_objects, traced, v1
+from support import assert_close, both_modes, imported, same_objects, traced, v1
 
 from templates import get_variable, make_template, template
 
@@ -77,7 +77,7 @@ def function():
 """
 
 
-@pytest.mark.parametrize("mode", [eagerly, traced])
+@both_modes
 def test_threads_that_are_the_first_to_read_a_file(tmp_path, mode):
     for number in range(10):
         text = UNREAD.format(number=number) + "unused = 1 + 2\n" * 200
