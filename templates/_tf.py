@@ -73,7 +73,7 @@ _last = _LastEagerGraph()
 def thread_state() -> tuple[Any, Any, bool]:
     """Where this thread keeps its creators and its variable scopes, and whether it executes eagerly."""
     graph = default_graph()
-    if graph is _last.graph and context._context._thread_local_data.is_eager:
+    if graph is _last.graph and (context._context or context.context())._thread_local_data.is_eager:
         return _last.state
     creators_of(graph)  # Makes the list.
     state = graph._thread_local, thread_scopes(), executing_eagerly()

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import tensorflow as tf
-from support import KERAS_3, ROOT, keras, v1
+from support import KERAS_3, ROOT, keras, python, v1
 
 from templates import _keras, _tf, template
 from templates._places import follow
@@ -161,3 +161,8 @@ def test_private_imports_stay_in_their_modules():
         if re.search(r"tensorflow\.python|keras\.src", file.read_text())
     ]
     assert sorted(files) == ["_keras.py", "_tf.py"]
+
+
+def test_nested_templates_before_tensorflow_has_started():
+    program = "from templates import template; print(template('outer')(lambda: template('inner')(lambda: 5)())())"
+    assert python("-c", program).split()[-1] == "5"
