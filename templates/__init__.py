@@ -1,12 +1,14 @@
 """Functions that create TensorFlow variables once, and get them back on every later call."""
 
-from ._cells import wrap_cell
-from ._decorators import make_template, template
-from ._errors import TemplateError
-from ._inside import get_variable, scratch
-from ._layers import as_layer
-from ._once import once
-from ._template import Template
+from ._compat import versions as _versions
+
+with _versions.explaining_moved_names():
+    from ._cells import wrap_cell
+    from ._decorators import make_template, template
+    from ._errors import TemplateError
+    from ._inside import get_variable, once, scratch
+    from ._layers import as_layer
+    from ._template import Template
 
 __all__ = [
     "Template",

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import _keras
-from ._adoption import adopt
+from ._compat import keras_layers, keras_state
+from ._compat.tf_tracing import unconverted
+from ._engine.run import WATCHER, run
 from ._errors import refusal
-from ._run import run
+from ._features.adoption import adopt
 from ._template import Template, check_arguments
-from ._tf import unconverted
 
 
 @unconverted
@@ -27,7 +27,7 @@ def wrap_cell(cell: Any, name: str | None = None, *, state_size: Any = None, out
     (TensorShape([2, 4]), 4, 3)
     """
     if name is None:
-        name = cell.__name__.strip("<>") if hasattr(cell, "__name__") else _keras.label(cell, None)[0]
+        name = cell.__name__.strip("<>") if hasattr(cell, "__name__") else keras_state.label(cell)[0]
     check_arguments(name, cell)
     wrapped = Cell(name, cell)
     wrapped.__dict__["_sizes"] = (state_size, output_size)
@@ -35,8 +35,9 @@ def wrap_cell(cell: Any, name: str | None = None, *, state_size: Any = None, out
     return wrapped
 
 
-class Cell(Template[..., Any]):
-    _TF_MODULE_IGNORED_PROPERTIES = Template._TF_MODULE_IGNORED_PROPERTIES | {"_sizes"}
+class Cell(Template[..., Any], hidden=["_sizes"]):
+    """What `wrap_cell` returns. It has the sizes and initial state of a cell, and passes on other attributes."""
+
     _COPIED = ("_sizes",)
     _func: Any
     _sizes: tuple[Any, Any] = (None, None)
@@ -44,8 +45,14 @@ class Cell(Template[..., Any]):
     def __call__(self, /, inputs: Any, states: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._store.built:
             adopt(self._store, self._func)
-        if not _keras.kind_of(type(self._func)):
-            kwargs = {**_keras.training_argument(self._func), **kwargs}
+        has_dropout = getattr(self._func, "dropout", 0) or getattr(self._func, "recurrent_dropout", 0)
+        if has_dropout and getattr(keras_state.watch_layers(WATCHER), "cell", None) is self:
+            raise refusal(
+                self.name,
+                "keras.layers.RNN renews dropout masks only in cells of its own. Give it the Keras cell itself.",
+            )
+        if not keras_layers.kind_of(type(self._func)):
+            kwargs = {**keras_state.training_argument(self._func), **kwargs}
             size = self._sizes[0]
             if size is not None and not tf.nest.is_nested(size) and tf.nest.is_nested(states):
                 # `keras.layers.RNN` passes a list even of one state.
@@ -112,12 +119,3 @@ class Cell(Template[..., Any]):
         if isinstance(self._func, Template):
             twin.__dict__["_func"] = self._func.clone()
         return twin
-
-    def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:
-        has_dropout = getattr(self._func, "dropout", 0) or getattr(self._func, "recurrent_dropout", 0)
-        if has_dropout and getattr(host, "cell", None) is self:
-            raise refusal(
-                self.name,
-                "keras.layers.RNN renews dropout masks only in cells of its own. Give it the Keras cell itself.",
-            )
-        super()._join_layer(host, losses)

@@ -11,27 +11,31 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from . import _keras, _losses, _tf
-from ._call import running
-from ._run import run
-from ._store import Store
+from ._compat import keras_state, tf_graphs
+from ._compat.tf_tracing import unconverted
+from ._engine.call import running
+from ._engine.run import WATCHER, run
+from ._features.losses import LatestLosses, replace_latest
+from ._features.values import Values
+from ._state.store import Store
 from ._template import Template
-from ._tf import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_GRAPHS = 64
-_TENSORS = (_tf.EagerTensor, np.ndarray)
+_TENSORS = (tf_graphs.EagerTensor, np.ndarray)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _OPAQUE = (tf.resource, tf.variant)
 _OPAQUE_NUMBERS = frozenset(dtype.as_datatype_enum for dtype in _OPAQUE)
 
 
-class Compiled(Template[P, R]):
-    _TF_MODULE_IGNORED_PROPERTIES = Template._TF_MODULE_IGNORED_PROPERTIES | {"_graphs", "_general"}
-    _graphs: dict[Hashable, _Graph]
-    _general: Any
+class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
+    """A template with `compile=True`: eager calls run a cached graph."""
+
+    _graphs: dict[Hashable, _Graph]  # One for each kind of plain arguments.
+    _general: Any  # A `tf.function` for all other arguments.
+    _is_full: bool  # Whether it has logged that it has all the graphs that it may have.
     _jit_compile = False
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
@@ -44,20 +48,20 @@ class Compiled(Template[P, R]):
         @unconverted
         def compiled(*inputs: Any, **named: Any) -> Any:
             result = run(self, self._func, *arguments(*inputs, **named))
-            return result, *_losses.latest_terms(self._store)
+            return result, *self._store.part(LatestLosses).terms()
 
         return tf.function(compiled, jit_compile=self._jit_compile or None)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        device, parent = _tf.plain_eager_device(), running.call
-        if parent and parent.values:
+        device, parent = tf_graphs.plain_eager_device(), running.call
+        if parent and any(isinstance(plugin, Values) for plugin in parent.plugins):
             return run(self, self._func, args, kwargs)
         if device is None:
-            if tf.config.functions_run_eagerly() or not (self._jit_compile or _tf.executing_eagerly()):
+            if tf.config.functions_run_eagerly() or not (self._jit_compile or tf_graphs.executing_eagerly()):
                 return run(self, self._func, args, kwargs)
         elif not self._store.built:
             self.build(*args, **kwargs)
-        if parent or _keras.watch_layers(_losses.note_layer) is not None:
+        if parent or keras_state.watch_layers(WATCHER) is not None:
             # The template or layer that calls must hear of it, also when nothing is traced.
             return run(self, unconverted(lambda *args, **kwargs: self._execute(device, args, kwargs)), args, kwargs)
         return self._execute(device, args, kwargs)
@@ -74,8 +78,8 @@ class Compiled(Template[P, R]):
             outputs = None if is_full else self._general(*args, **kwargs)
         if outputs is None:
             return self._run_uncompiled(args, kwargs)
-        if self._store.has_losses:
-            _losses.replace_latest(self._store, tuple(outputs[1:]))
+        if self._store.plugins:
+            replace_latest(self._store, tuple(outputs[1:]))
         return outputs[0]
 
     def _trace(self, signature: Hashable, args: Any, kwargs: Any, tensors: list[Any]) -> _Graph | None:
@@ -101,20 +105,24 @@ class Compiled(Template[P, R]):
 
 
 class JitCompiled(Compiled[P, R]):
+    """A template with `jit_compile=True`: its graphs are compiled by XLA."""
+
     _jit_compile = True
 
 
 class _Graph:
+    """One traced function, with the short way to run it if there is one."""
+
     def __init__(self, function: Any, uses_xla: bool) -> None:
         self._function, self._execute = function, None
         outputs = [leaf for leaf in tf.nest.flatten(function.structured_outputs) if leaf is not None]
         if _is_plain_nest(function.structured_outputs) and all(leaf.dtype not in _OPAQUE for leaf in outputs):
             positions = {id(leaf): position for position, leaf in enumerate(outputs)}
             self._build = _builder(function.structured_outputs, lambda leaf: positions.get(id(leaf)))
-            self._execute = _tf.direct_call(function, [leaf.dtype for leaf in outputs], uses_xla)
+            self._execute = tf_graphs.direct_call(function, [leaf.dtype for leaf in outputs], uses_xla)
 
     def call(self, tensors: list[Any]) -> Any:
-        if self._execute and _tf.nothing_records():
+        if self._execute and tf_graphs.nothing_records():
             return self._build(self._execute(tensors))
         return self._function(*tensors)
 
@@ -125,11 +133,11 @@ def _describe(items: Any, key: list[Any], tensors: list[Any]) -> bool:
         cls = type(item)
         if cls in _TENSORS:
             tensor = tf.convert_to_tensor(item) if cls is np.ndarray else item
-            dtype = _tf.dtype_number(tensor)
+            dtype = tf_graphs.dtype_number(tensor)
             if dtype in _OPAQUE_NUMBERS:
                 return False
             tensors.append(tensor)
-            key += (dtype, _tf.shape_tuple(tensor))
+            key += (dtype, tf_graphs.shape_tuple(tensor))
         elif cls in _PLAIN:
             key += (cls, item.hex() if cls is float else item)
         elif _is_container(cls):

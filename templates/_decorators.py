@@ -1,21 +1,22 @@
 """`template` and `make_template`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from ._compat.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
+from ._engine.scopes import open_scope
 from ._methods import Method, is_method
 from ._template import Template, check_arguments
-from ._tf import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class _Decorator(Protocol):
+    """What `template(...)` returns, for type checkers."""
+
     def __call__(self, func: Callable[P, R], /) -> Template[P, R]: ...
 
 
@@ -36,14 +37,17 @@ def template(
 
 @unconverted
 def template(
-    name: Any = None,
+    name: str | Callable[P, R] | None = None,
     *,
     allow_new: bool = False,
     compile: bool = False,
     jit_compile: bool = False,
     custom_getter: Callable[..., Any] | None = None,
-) -> Any:
+) -> Template[P, R] | _Decorator:
     """Makes a function or a method create its variables once, and reuse them on every later call.
+
+    Write `@template` or `@template("name", ...)`. A method gets one template for each instance. If the first call
+    fails, the template stays unbuilt. A later call that does not fit the first raises `TemplateError`.
 
     Args:
         name: The template's name; by default the function's.
@@ -51,6 +55,9 @@ def template(
         compile: Runs eager calls as a cached graph.
         jit_compile: The same, with XLA.
         custom_getter: Is asked for each `get_variable`, as in `tf.compat.v1.variable_scope`.
+
+    Returns:
+        A `Template`, which is called like the function.
 
     >>> @template("dense")
     ... def dense(x):
@@ -66,7 +73,7 @@ def template(
 
     @unconverted
     def decorate(func: Any) -> Any:
-        chosen = getattr(func, "__name__", type(func).__name__).strip("<>") if name is None or name is func else name
+        chosen = name if isinstance(name, str) else str(getattr(func, "__name__", type(func).__name__)).strip("<>")
         check_arguments(chosen, func, custom_getter)
         return Method(chosen, func, make) if is_method(func) else make(chosen, func)
 
@@ -102,12 +109,12 @@ def make_template(
 @unconverted
 def make_template(
     name_: str,
-    func_: Any = None,
+    func_: Callable[..., R] | None = None,
     create_scope_now_: bool = False,
     unique_name_: str | None = None,
     custom_getter_: Callable[..., Any] | None = None,
     **kwargs: Any,
-) -> Any:
+) -> Template[..., R] | Callable[[Callable[..., R]], Template[..., R]]:
     """Stands in for `tf.compat.v1.make_template`. Without `func_` it is a decorator.
 
     Args:
@@ -117,14 +124,18 @@ def make_template(
         unique_name_: A scope name that is not numbered.
         custom_getter_: Is asked for each `get_variable`.
         **kwargs: Passed to `func_` on every call.
+
+    >>> scale = make_template("scale", lambda x, size: x * get_variable("w", [size]), size=3)
+    >>> scale(1.0).shape, list(scale.named_variables)
+    (TensorShape([3]), ['w'])
     """
 
     def make(name: str, func: Any, instance: object = None) -> Template[..., Any]:
         check_arguments(name, func, custom_getter_)
         bound = functools.partial(func, **kwargs) if kwargs else func
         made = Template(name, bound, custom_getter=custom_getter_, unique_name=unique_name_, instance=instance)
-        if create_scope_now_:
-            made._create_scope_now()
+        if create_scope_now_ and not made._store.has_scope:
+            open_scope(made._store)
         return made
 
     @unconverted

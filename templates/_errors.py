@@ -1,20 +1,21 @@
 """The one error class, and the wording that its messages share."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterable
 
+from ._compat.tf_tracing import PassesThrough
+
+PACKAGE = __name__.rpartition(".")[0]
 _MOST_NAMES_SHOWN = 20
 
 
-class TemplateError(ValueError):
-    """A template cannot give the right variable. The message has the cause and the fix."""
+class TemplateError(PassesThrough, ValueError):
+    """A template cannot give the right variable. The message has the cause and the fix.
+
+    It is a `ValueError`, and keeps its type and message inside `tf.function` and Keras layers.
+    """
 
     __module__ = "templates"
-    # Without these, AutoGraph and Keras would re-raise a copy with a longer message.
-    ag_pass_through = True
-    _keras_call_info_injected = True
 
 
 def refusal(template_name: str, problem: str) -> TemplateError:

@@ -1,17 +1,20 @@
-"""`get_variable` and `scratch`, which a template's body calls."""
-
-from __future__ import annotations
+"""`get_variable`, `once` and `scratch`, which a template's body calls."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from ._call import Call, current_call, running
-from ._names import replay
-from ._tf import unconverted
+from ._compat.tf_graphs import SCOPE
+from ._compat.tf_tracing import unconverted
+from ._engine.by_name import replay
+from ._engine.call import Call, Mode, current_call, running
+from ._engine.once import keep
+from ._errors import TemplateError
+
+T = TypeVar("T")
 
 
 @unconverted
@@ -36,7 +39,7 @@ def get_variable(
     [1.0, 1.0]
     """
     call = running.call or current_call("get_variable")
-    scope = call.scopes.current_scope
+    scope = call.scopes[SCOPE]
     variable = replay(call, scope, name, shape, dtype, initializer, None, sys._getframe(1))
     if variable is not None:
         return variable
@@ -45,6 +48,29 @@ def get_variable(
     return scope.get_variable(
         None, name, shape, dtype, initializer, regularizer, None, trainable, constraint=constraint
     )
+
+
+@unconverted
+def once(factory: Callable[[], T], name: str | None = None) -> T:
+    """Calls `factory` the first time, outside any trace, and returns the same object on every later call.
+
+    The object is known by `name` if it has one, and otherwise by the line that asks for it. The template lists
+    and saves its variables.
+
+    >>> @template
+    ... def head(x):
+    ...     return once(lambda: tf.keras.layers.Dense(3), "out")(x)
+    >>> _ = head(tf.ones([1, 2]))
+    >>> list(head.named_variables)
+    ['out/kernel', 'out/bias']
+    """
+    call = running.call or current_call("once")
+    if not callable(factory) or not (name is None or isinstance(name, str)):
+        raise TemplateError(
+            "once takes a function and an optional name, as in once(lambda: Dense(4), 'dense'); "
+            f"got {factory!r} and {name!r}."
+        )
+    return keep(call, factory, name, sys._getframe(1))
 
 
 @unconverted
@@ -59,13 +85,13 @@ def scratch() -> contextlib.AbstractContextManager[None]:
     >>> float(total(2.0)), float(total(2.0))
     (2.0, 2.0)
     """
-    return scratching(current_call("scratch"), True)
+    return _scratching(current_call("scratch"))
 
 
 @contextlib.contextmanager
-def scratching(call: Call, active: bool) -> Iterator[None]:
-    before, call.is_scratching = call.is_scratching, active
+def _scratching(call: Call) -> Iterator[None]:
+    before = call.switch_mode(Mode.SCRATCH)
     try:
         yield
     finally:
-        call.is_scratching = before
+        call.switch_mode(before)

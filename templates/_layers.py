@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import _keras
 from ._cells import Cell
+from ._compat import keras_layers
+from ._compat.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
 from ._template import Template
-from ._tf import unconverted
 
 keras = tf.keras
 _register = keras.utils.register_keras_serializable(__package__)
@@ -32,11 +32,13 @@ def as_layer(template: Template[..., Any]) -> Any:
     """
     if not isinstance(template, Template):
         raise TemplateError(f"as_layer takes a template; got {template!r}. Decorate the function with @template.")
-    return TemplateLayer(template, name=_keras.unique_layer_name(keras, template.name))
+    return TemplateLayer(template, name=keras_layers.unique_layer_name(keras, template.name))
 
 
 @_register
 class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
+    """What `as_layer` returns."""
+
     def __init__(self, template: Template[..., Any], **options: Any) -> None:
         # The function sees its inputs as they are, as it does outside Keras.
         super().__init__(**{"autocast": False, **options})

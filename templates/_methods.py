@@ -1,17 +1,15 @@
 """Decorated methods: one template for each instance (rule 8)."""
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from . import _keras, _tf
-from ._call import running
+from ._compat import keras_layers, tf_checkpoints
+from ._engine.call import running
 from ._errors import refusal
-from ._sites import remember_source
+from ._stack.sites import remember_source
 from ._template import Template
 
 _binding = threading.RLock()
@@ -40,7 +38,7 @@ class Method:
 
     def __set_name__(self, owner: type, attribute: str) -> None:
         self._attribute = attribute
-        if attribute == "call" and _keras.kind_of(owner):
+        if attribute == "call" and keras_layers.kind_of(owner):
             # Keras saves a layer's attributes, but not those that every layer has.
             owner.call_template = property(self.__get__)  # type: ignore[attr-defined]
 
@@ -80,6 +78,5 @@ class Method:
                     self._name, MethodType(self._func, instance), instance=instance
                 )
                 vars(bound)["_method"] = (self._func, id(instance))
-                if isinstance(instance, _tf.Trackable):
-                    instance._track_trackable(bound, key, overwrite=True)
+                tf_checkpoints.track(instance, bound, key)
             return bound

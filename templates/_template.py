@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 
 import tensorflow as tf
 
-from . import _configs, _copying, _hosts, _keras, _loading, _losses, _matching, _summary, _tf, _values
-from ._call import running
-from ._children import store_for
+from . import _copying
+from ._compat import keras_files, tf_checkpoints, tf_graphs, tf_tracing
+from ._engine.call import running
+from ._engine.children import store_for
+from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._run import run
-from ._scopes import open_scope
-from ._sites import remember_source
-from ._store import Store
+from ._features import checkpoints, keras_saving, loading, summary, values
+from ._features.losses import LatestLosses, regularization_terms
+from ._features.matching import LoadReport
+from ._stack.sites import remember_source
+from ._state.store import HasStore, Store
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -26,19 +29,17 @@ R = TypeVar("R")
 S = TypeVar("S")
 
 
-class Template(tf.Module, _keras.Saveable, Generic[P, R]):
+class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P, R], hidden=["_func", "_store"]):
     """A function that makes its variables on the first call, and gets them back on every other.
 
-    Make one with `template` or `make_template`.
+    Make one with `template` or `make_template`, and call it as you would the function. It is a `tf.Module`, so
+    `tf.train.Checkpoint` saves it, and a module that has it as an attribute lists its variables.
     """
 
-    # AutoGraph leaves this object alone; `run` has it convert the function inside.
-    autograph_info__ = None
-    _TF_MODULE_IGNORED_PROPERTIES = tf.Module._TF_MODULE_IGNORED_PROPERTIES | {"_func", "_store"}
     # The attributes of a subclass that copies must have too.
     _COPIED: tuple[str, ...] = ()
     _func: Callable[P, R]
-    _store: Store
+    _method: tuple[Any, int]  # For a decorated method: its function, and the id of its instance.
 
     def __init__(
         self,
@@ -53,14 +54,17 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         check_arguments(name, func, custom_getter)
         remember_source(getattr(func, "func", func), running.call is not None)
         store = Store(name, allow_new, custom_getter, unique_name)
-        self._attach(_tf.with_own_traces(func), store_for(store, instance))
+        self._attach(tf_tracing.with_own_traces(func), store_for(store, instance))
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
-        # Past `tf.Module`, which would wrap the list and track the function.
-        self.__dict__.update(_func=func, _store=store, _members=store.module_view, _name=store.name)
-        self.__dict__.update(__name__=getattr(func, "__name__", store.name), __doc__=func.__doc__)
+        self._start_module(store.name, store.module_view)
+        # Not as attributes, since `tf.Module` would track the function.
+        self.__dict__.update(
+            _func=func, _store=store, __name__=getattr(func, "__name__", store.name), __doc__=func.__doc__
+        )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls the function, with the variables that its first call made."""
         return run(self, self._func, args, kwargs)
 
     if TYPE_CHECKING:
@@ -75,14 +79,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     @property
     def __signature__(self) -> inspect.Signature:
         # Not `__wrapped__`: `tf.function` would call the bare function in our place.
-        signature = inspect.signature(self._func)
-        if sys._getframe(2).f_code.co_name != "getfullargspec":
-            return signature
-        # That function gives a callable object's `self` too, and TensorFlow 2.10 counts on it.
-        first = inspect.Parameter(
-            "self_" if "self" in signature.parameters else "self", inspect.Parameter.POSITIONAL_ONLY
-        )
-        return signature.replace(parameters=[first, *signature.parameters.values()])
+        return tf_tracing.signature_for(sys._getframe(2), inspect.signature(self._func))
 
     @property
     def func(self) -> Callable[P, R]:
@@ -96,7 +93,8 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     @property
     def name_scope(self) -> tf.name_scope:
-        return tf.name_scope(_tf.op_name(self.name))
+        """A `tf.name_scope` of the template's name."""
+        return tf.name_scope(tf_graphs.op_name(self.name))
 
     @property
     def variable_scope(self) -> tf.compat.v1.VariableScope | None:
@@ -105,6 +103,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     @property
     def variable_scope_name(self) -> str | None:
+        """The name of `variable_scope` with a slash, such as "dense/"."""
         scope = self.variable_scope
         return None if scope is None else scope.prefix.replace("//", "/")
 
@@ -115,25 +114,29 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
 
     @property
     def variables(self) -> list[tf.Variable]:
+        """The variables of this template and of those that it calls, in order of creation, with local ones last."""
         return self.global_variables + self.local_variables
 
     @property
     def global_variables(self) -> list[tf.Variable]:
+        """The variables that are not in TF1's collection of local variables."""
         return [entry.value for entry in self._store.named().values() if not entry.is_local]
 
     @property
     def local_variables(self) -> list[tf.Variable]:
+        """The variables in TF1's collection of local variables."""
         return [entry.value for entry in self._store.named().values() if entry.is_local]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
+        """The variables to give an optimizer. Those of frozen layers are left out."""
         return [entry.value for entry in self._store.named().values() if entry.settings.trainable]
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
-        return [
-            entry.value for entry in self._store.named().values() if not (entry.settings.trainable or entry.is_local)
-        ]
+        """The global variables that are not trained, such as moving statistics."""
+        entries = self._store.named().values()
+        return [entry.value for entry in entries if not (entry.settings.trainable or entry.is_local)]
 
     weights = variables
     trainable_weights = trainable_variables
@@ -142,7 +145,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     @property
     def losses(self) -> list[tf.Tensor]:
         """One term for each regularized variable, then those that layers added in the latest call."""
-        return _losses.regularization_terms(self._store) + _losses.latest_terms(self._store)
+        return regularization_terms(self._store) + self._store.part(LatestLosses).terms()
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """Makes the variables by tracing, without running anything. Takes tensors or `tf.TensorSpec`s.
@@ -154,25 +157,29 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         >>> scale.named_variables["gain"].shape
         TensorShape([3])
         """
-        _tf.trace_once(functools.partial(run, self, self._func), args, kwargs)
+        tf_tracing.trace_once(functools.partial(run, self, self._func), args, kwargs)
 
     def clone(self) -> Template[P, R]:
         """A template of the same function that is unbuilt, and will have variables of its own."""
         store, twin = self._store, object.__new__(type(self))
-        fresh = Store(store.name, store.allow_new, store.custom_getter, None)
-        twin._attach(_tf.with_own_traces(self._func), store_for(fresh))
+        fresh = Store(store.name, store.allow_new, store.custom_getter)
+        twin._attach(tf_tracing.with_own_traces(self._func), store_for(fresh))
         twin.__dict__.update({name: getattr(self, name) for name in self._COPIED})
         return twin
 
     def load(
         self, source: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str | None = None, strict: bool = True
-    ) -> _matching.LoadReport:
+    ) -> LoadReport:
         """Gives the variables saved values: now, or as the first call makes them.
 
         Args:
             source: Arrays by path, or a TF1 name-based checkpoint's prefix, folder or `.index` file.
             prefix: The scope in the source; by default the template's own, or none.
             strict: Whether to refuse values that do not match in full. Otherwise the report lists them.
+
+        Returns:
+            A report with the lists `loaded`, `missing`, `mismatched` and `unused`. If the template is not built, its
+            first call makes the checks and fills in the report.
 
         >>> @template
         ... def shift(x):
@@ -181,7 +188,7 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         >>> float(shift(1.0)), report.loaded
         (3.0, ['bias'])
         """
-        return _loading.load(self._store, source, prefix, strict)
+        return loading.load(self._store, source, prefix, strict)
 
     def with_values(self, mapping: Mapping[str, Any]) -> Callable[P, R]:
         """A function that runs the template with these values in place of the variables at their paths.
@@ -192,14 +199,14 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
         >>> float(shift(1.0)), float(shift.with_values({"bias": 5.0})(1.0))
         (2.0, 6.0)
         """
-        return _values.with_values(self, mapping)
+        return values.with_values(self, mapping)
 
     def summary(self) -> str:
         """A table of the variables, with totals. Print it, or end a notebook cell with it."""
-        return _summary.summarize(self._store)
+        return summary.summarize(self._store)
 
     def __repr__(self) -> str:
-        state = f"built, {_summary.parameter_count(self._store):,} parameters" if self.built else "not built"
+        state = f"built, {summary.parameter_count(self._store):,} parameters" if self.built else "not built"
         return f"<Template {self.name!r}: {state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -208,42 +215,25 @@ class Template(tf.Module, _keras.Saveable, Generic[P, R]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         _copying.restore(self, state)
 
-    # Keras calls these four as it saves and loads a model that holds the template.
-
     def get_config(self) -> dict[str, Any]:
-        return _configs.config_of(self)
+        """Called by Keras as it saves a model. The function must be registered with Keras."""
+        return keras_saving.config_of(self)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Template[..., Any]:
-        return _configs.from_config(cls, config)
+        """Called by Keras as it loads a model."""
+        return keras_saving.from_config(cls, config)
 
     def save_own_variables(self, file: Any) -> None:
-        _hosts.save_variables(self._store, file)
+        """Called by Keras to write the variables to a model's file."""
+        keras_saving.save_variables(self._store, file)
 
     def load_own_variables(self, file: Any) -> None:
-        _hosts.load_variables(self._store, file)
+        """Called by Keras to read the variables from a model's file."""
+        keras_saving.load_variables(self._store, file)
 
-    def _create_scope_now(self) -> None:
-        if not self._store.has_scope:
-            open_scope(self._store)
-
-    def _join_layer(self, host: Any, losses: tuple[Any, ...]) -> None:
-        _hosts.join(host, self, losses)
-
-    def _reachable_parts(self) -> list[Any]:
-        return [self._func, self._store]
-
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return {**_tf.Trackable._trackable_children(self, save_type, **kwargs), **self._store._trackable_children()}
-
-    def _lookup_dependency(self, name: str, *cached: Any) -> Any:
-        member = self._store._lookup_dependency(name, *cached)
-        return super()._lookup_dependency(name) if member is None else member
-
-    @property
-    def _deferred_dependencies(self) -> Any:
-        self._store._maybe_initialize_trackable()
-        return self._store._deferred_dependencies
+    def _checkpoint_node(self) -> checkpoints.Node:
+        return self._store.part(checkpoints.Node)
 
 
 def check_arguments(name: object, func: Any, custom_getter: object = None) -> None:

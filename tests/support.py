@@ -29,6 +29,10 @@ def assert_close(actual, expected, tolerance=1e-5):
         )
 
 
+def is_ours(frame):
+    return frame.f_globals.get("__name__", "").startswith("templates.")
+
+
 def same_objects(first, second):
     return [id(item) for item in first] == [id(item) for item in second]
 
@@ -57,7 +61,8 @@ def imported(file, text, **options):
 
 def python(*arguments, cwd=ROOT, timeout=600):
     """Runs another Python that can import the tests' modules, and returns what it prints."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    folders = sorted({str(file.parent) for file in (ROOT / "tests").rglob("*.py")})
+    path = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

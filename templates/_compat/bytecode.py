@@ -1,0 +1,102 @@
+"""Python 3.10 has no columns in its bytecode, so its call instructions are matched to the source by their order."""
+
+import ast
+import collections
+import dis
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+ANONYMOUS = {
+    "<lambda>": ast.Lambda,
+    "<listcomp>": ast.ListComp,
+    "<setcomp>": ast.SetComp,
+    "<dictcomp>": ast.DictComp,
+    "<genexpr>": ast.GeneratorExp,
+}
+
+
+def is_call(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("CALL", "PRECALL")) and "INTRINSIC" not in instruction.opname
+
+
+def locate_without_columns(code: CodeType, candidates: list[ast.AST]) -> dict[int, list[ast.AST]]:
+    """Pairs the calls on each line with its call instructions. `code` was compiled from one of `candidates`."""
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    found: dict[int, list[ast.AST]] = collections.defaultdict(list)
+    for definition in _definitions_of(code, candidates):
+        written = collections.defaultdict(list)
+        for node in _evaluated_inside(definition):
+            written[_line_of_instruction(node)].append(node)
+        passed: collections.Counter[int | None] = collections.Counter()
+        for op in filter(is_call, dis.get_instructions(code)):
+            line = lines[op.offset]
+            if line in written:
+                # The compiler repeats `while` tests and `finally` blocks.
+                found[op.offset].append(written[line][passed[line] % len(written[line])])
+                passed[line] += 1
+    return dict(found)
+
+
+def _definitions_of(code: CodeType, candidates: list[ast.AST]) -> Iterable[ast.AST]:
+    if code.co_name not in ANONYMOUS:
+        return [node for node in candidates if getattr(node, "name", None) == code.co_name][:1]
+    nodes = [node for node in candidates if isinstance(node, ANONYMOUS[code.co_name])]
+    return [node for node in nodes if _operands(_compiled(node, code.co_name)) == _operands(code)] or nodes[:1]
+
+
+def _line_of_instruction(node: ast.expr) -> int | None:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return node.lineno
+    is_method_call = not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args)
+    return node.func.end_lineno if is_method_call else node.lineno
+
+
+def _evaluated_inside(definition: ast.AST) -> Iterator[ast.expr]:
+    parts: list[Any]
+    if isinstance(definition, COMPREHENSIONS):
+        parts = [part for loop in definition.generators for part in (loop.iter, *loop.ifs)][1:]
+        parts += [definition.key, definition.value] if isinstance(definition, ast.DictComp) else [definition.elt]
+    else:
+        body = vars(definition)["body"]
+        parts = body if isinstance(body, list) else [body]
+    for part in parts:
+        yield from _evaluated(part)
+
+
+def _evaluated(node: ast.AST) -> Iterator[ast.expr]:
+    """The calls that the enclosing code runs for `node`, in order. A comprehension is a call."""
+    parts: list[ast.AST | None]
+    if isinstance(node, COMPREHENSIONS):
+        parts = [node.generators[0].iter]
+    elif isinstance(node, (ast.Lambda, ast.FunctionDef)):
+        parts = [*getattr(node, "decorator_list", ()), node.args]
+    elif isinstance(node, ast.Dict):
+        parts = [part for pair in zip(node.keys, node.values, strict=True) for part in pair]
+    elif isinstance(node, ast.Assign):
+        parts = [node.value, *node.targets]
+    else:
+        parts = list(ast.iter_child_nodes(node))
+    for part in filter(None, parts):
+        yield from _evaluated(part)
+    if isinstance(node, (ast.Call, *COMPREHENSIONS)):
+        yield node
+
+
+def _compiled(node: Any, name: str) -> CodeType:
+    constants = compile(ast.Expression(node), "", "eval").co_consts
+    return next(value for value in constants if isinstance(value, CodeType) and value.co_name == name)
+
+
+def _operands(code: CodeType) -> list[object]:
+    """What code reads and computes, whether its names are globals or come from a closure."""
+    operands: list[object] = [code.co_varnames[: code.co_argcount]]
+    for op in dis.get_instructions(code):
+        if isinstance(op.argval, CodeType):
+            operands.append(_operands(op.argval))
+        elif op.opname == "LOAD_CLOSURE" or str(op.argval).endswith(tuple(ANONYMOUS)):
+            continue
+        elif op.opname.startswith(("LOAD", "BINARY", "UNARY", "COMPARE")):
+            operands.append(op.argrepr or op.opname)
+    return operands

@@ -1,0 +1,75 @@
+"""Getting Keras to save and load an object that is not a layer."""
+
+import sys
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from .keras_layers import is_keras_3, package_of
+
+
+def finish_building_loaded_model() -> None:
+    """Traces the model that is being loaded, and loads its optimizer again.
+
+    Keras skips `call` in a layer that has `build` or `compute_output_shape`, so its templates have no variables yet.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    loader = [frame for frame in frames if frame.f_code.co_name == "_load_state"][-1]
+    parameters = loader.f_code.co_varnames[: loader.f_code.co_argcount]
+    model, weights, assets, _, skip_mismatch, _, *failures = (loader.f_locals[name] for name in parameters)
+    if is_keras_3(model):
+        # Without its scope, the templates could not tell that the model is calling them.
+        with model._open_name_scope():
+            _trace_keras_3_model(model)
+    else:
+        # Keras 2 forgets the shape if the model's `build` does not call its own.
+        configs = (frame.f_locals.get("config_dict") for frame in frames if frame.f_code.co_name == "load_model")
+        saved = (next(configs, None) or {}).get("build_config", {})
+        if shape := saved.get("input_shape", model._build_input_shape):
+            package_of(model).Model.build(model, shape)
+    optimizer = getattr(model, "optimizer", None)
+    if getattr(optimizer, "built", False) or getattr(optimizer, "_built", False):
+        model.compile_from_config(model.get_compile_config())
+        loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer", skip_mismatch, set(), *failures)
+
+
+def _trace_keras_3_model(model: Any) -> None:
+    inputs = getattr(getattr(model, "_functional", model), "_inputs_struct", None)
+    shapes = model._build_shapes_dict or {}
+    if inputs is not None:
+        sys.modules["keras.src.backend"].compute_output_spec(model.call, inputs)
+    elif len(shapes) == 1:
+        model._build_by_run_for_single_pos_arg(*shapes.values())
+    elif shapes:
+        model._build_by_run_for_kwargs(shapes)
+
+
+def _saveable_base() -> type:
+    """Keras 3 saves an attribute only if it is of this class."""
+    uses_keras_3 = hasattr(tf.keras, "ops")  # This also makes TensorFlow import Keras.
+    module = sys.modules.get("keras.src.saving.keras_saveable")
+    if uses_keras_3 and module is None:
+        raise ImportError(
+            "templates needs Keras 2, or 3.3.3 or later: this Keras would leave templates out of saved models. "
+            'Run: pip install "keras>=3.3.3"'
+        )
+    return module.KerasSaveable if module else object
+
+
+class Saveable(_saveable_base()):  # type: ignore[misc]
+    """What Keras's savers need in order to call an attribute's `save_own_variables` and `load_own_variables`."""
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Keras 2 has no class to inherit but `Layer` itself, and would leave the template out of its files.
+        caller = sys._getframe(1)
+        return caller.f_globals["base_layer"].Layer if caller.f_code.co_name == "_is_keras_trackable" else type(self)
+
+    def __dir__(self) -> Iterable[str]:
+        # The savers would go on into the children and the cell, whose variables the template has saved.
+        return [] if sys._getframe(1).f_code.co_name in ("_walk_saveable", "_walk_trackable") else super().__dir__()

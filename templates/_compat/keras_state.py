@@ -1,0 +1,161 @@
+"""Keras's state for each thread: the layer that is running, and the names that it has given out."""
+
+import collections
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
+
+import wrapt
+
+from . import tf_graphs
+from .keras_layers import name_of
+
+_KERAS_3_STATE = "keras.src.backend.common.global_state"
+_KERAS_2_STATES = (
+    "tf_keras.src.engine.base_layer_utils",
+    "keras.src.engine.base_layer_utils",
+    "keras.engine.base_layer_utils",
+)
+_AUTOMATIC_NAME = re.compile(r"((?:forward_|backward_)?(.+))_(\d+)")
+
+
+def label(owner: Any, counted: Container[int] | None = None) -> tuple[str, bool]:
+    """An object's name without Keras's process-wide counter, and whether the user chose it.
+
+    `counted` has the ids of the names that Keras made up during a call. For an object that was made in that call,
+    they tell a "dense_3" that was chosen from one that was counted.
+    """
+    name = name_of(owner)
+    defaults = (type(owner).__name__.replace("_", "").lower(), "model")
+    match = _AUTOMATIC_NAME.fullmatch(name)
+    if not match or match[2].replace("_", "").lower() not in defaults:
+        return name, name.replace("_", "").lower() not in defaults
+    is_chosen = counted is not None and match[1] == match[2] and id(name) not in counted and _is_watched()
+    return (name, True) if is_chosen else (match[1], False)
+
+
+def _is_watched() -> bool:
+    """False if Keras has been imported, or its session cleared, since the running call began."""
+    keras_3, keras_2 = _states(len(sys.modules))
+    tables = [module.backend.PER_GRAPH_OBJECT_NAME_UIDS for module in keras_2]
+    tables += [keras_3.get_global_attribute("object_name_uids")] if keras_3 else []
+    return all(type(table) in (_WatchedCounters, _WatchedGraphs) for table in tables)
+
+
+def _is_inferring_shapes(state: Any) -> bool:
+    # Keras before 3.5 has no symbolic scope.
+    names = (str(getattr(graph, "name", "")) for graph in tf_graphs.enclosing_graphs())
+    return bool(state.get_global_attribute("symbolic_scope")) or any(name.startswith("scratch_graph") for name in names)
+
+
+def is_in_stateless_call() -> bool:
+    state = sys.modules.get(_KERAS_3_STATE)
+    return bool(state and state.get_global_attribute("stateless_scope") and not _is_inferring_shapes(state))
+
+
+@contextlib.contextmanager
+def outside_shape_inference() -> Iterator[None]:
+    """Makes layers create their variables at once, which Keras 3 puts off while it infers shapes."""
+    state = sys.modules.get(_KERAS_3_STATE)
+    if not (state and _is_inferring_shapes(state)):
+        yield
+        return
+    scope = state.get_global_attribute("stateless_scope")
+    state.set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        state.set_global_attribute("stateless_scope", scope)
+
+
+class Watcher(NamedTuple):
+    """Keras has no hooks for these two events, so proxies in place of its state report them."""
+
+    layer_called: Callable[[Any], None]
+    name_counted: Callable[[str], None]
+
+
+def _watched(cls: type, state: Any, watcher: Watcher) -> Any:
+    proxy = cls(state)
+    proxy._self_watcher = watcher
+    return proxy
+
+
+class _WatchedCounters(wrapt.ObjectProxy):
+    """Stands in for the counters behind automatic names."""
+
+    def __setitem__(self, key: Any, count: int) -> None:
+        self.__wrapped__[key] = count
+        caller = sys._getframe(1).f_locals
+        self._self_watcher.name_counted(caller.get("unique_name") or caller.get("proposed_name"))
+
+
+class _WatchedGraphs(wrapt.ObjectProxy):
+    """Stands in for Keras 2's table of the counters of each graph."""
+
+    def get(self, graph: Any, default: Any = None) -> Any:
+        counters = self.__wrapped__.setdefault(graph, collections.defaultdict(int))
+        return _watched(_WatchedCounters, counters, self._self_watcher)
+
+
+class _WatchedNameScopes(wrapt.ObjectProxy):
+    """Stands in for Keras 3's stack of name scopes, to which each layer adds itself as it is called."""
+
+    def append(self, scope: Any) -> None:
+        self.__wrapped__.append(scope)
+        if hasattr(scope.caller, "_losses"):
+            self._self_watcher.layer_called(scope.caller)
+
+    def innermost_layer(self) -> Any:
+        return next((scope.caller for scope in reversed(self) if hasattr(scope.caller, "_losses")), None)
+
+
+class _WatchedCallContext(wrapt.ObjectProxy):
+    """Stands in for Keras 2's call context, which each layer enters as it is called."""
+
+    def enter(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._self_watcher.layer_called(layer)
+        return self.__wrapped__.enter(layer, *args, **kwargs)
+
+
+def watch_layers(watcher: Watcher) -> Any:
+    """Has this thread's layers reported to `watcher`, and returns the layer that is now running."""
+    running = None
+    keras_3, keras_2 = _states(len(sys.modules))
+    if keras_3:
+        state = vars(keras_3.GLOBAL_STATE_TRACKER)
+        if type(scopes := state.get("name_scope_stack")) is not _WatchedNameScopes:
+            scopes = state["name_scope_stack"] = _watched(_WatchedNameScopes, scopes or [], watcher)
+            counters = state.get("object_name_uids") or collections.defaultdict(int)
+            state["object_name_uids"] = _watched(_WatchedCounters, counters, watcher)
+        if scopes:
+            running = scopes.innermost_layer()
+    for module in keras_2:
+        if type(context := vars(module._call_context).get("call_context")) is not _WatchedCallContext:
+            context = module._call_context.call_context = _watched(_WatchedCallContext, module.call_context(), watcher)
+            if type(graphs := module.backend.PER_GRAPH_OBJECT_NAME_UIDS) is not _WatchedGraphs:
+                module.backend.PER_GRAPH_OBJECT_NAME_UIDS = _watched(_WatchedGraphs, graphs, watcher)
+        if context.__wrapped__.in_call:
+            running = context.layer
+    return running
+
+
+@functools.lru_cache(maxsize=1)
+def _states(modules_imported: int) -> tuple[Any, list[Any]]:
+    """The modules in which the Keras versions in use keep their state."""
+    return sys.modules.get(_KERAS_3_STATE), [sys.modules[name] for name in _KERAS_2_STATES if name in sys.modules]
+
+
+def training_argument(function: Any) -> dict[str, Any]:
+    """`training` as the running layer got it, if `function` takes it. Keras passes it only to layers."""
+    state = sys.modules.get(_KERAS_3_STATE)
+    contexts = [state and state.get_global_attribute("current_call_ctx")]
+    contexts += [sys.modules[name].call_context() for name in _KERAS_2_STATES if name in sys.modules]
+    for context in contexts:
+        if (training := getattr(context, "training", None)) is not None:
+            return {"training": training} if "training" in inspect.signature(function).parameters else {}
+    return {}

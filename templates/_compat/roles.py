@@ -1,0 +1,60 @@
+"""The functions of TensorFlow and Keras that matter to a variable made under them. They have no hook, only a name."""
+
+import enum
+from types import FrameType
+
+KERAS_PACKAGES = ("keras", "tf_keras")
+
+
+class Role(enum.Enum):
+    """What a library's frame means for the variables made under it."""
+
+    LOOP = enum.auto()  # `tf.while_loop`, and all that is built on it.
+    CONVERTED_LOOP = enum.auto()  # A `for` or `while` statement that AutoGraph made a graph loop.
+    BRANCH = enum.auto()  # `tf.cond` and its kin.
+    FUNCTION = enum.auto()  # A call of a `tf.function`.
+    TRACE = enum.auto()  # One trace of a function or a branch.
+    RECOMPUTATION = enum.auto()  # `tf.recompute_grad`.
+    BOOKKEEPING = enum.auto()  # Makes state of the process or of Keras, which is no part of a model.
+    LAYER_CALL = enum.auto()  # May run a layer's `call` twice.
+    ADD_WEIGHT = enum.auto()  # Keras 2's, which has the regularizer.
+    RNN_STATE = enum.auto()  # Keras 2 makes this state trainable, and then keeps it out of its weights.
+
+
+# Each role, the last parts of its modules' names in all versions, and its functions.
+_TENSORFLOW = [
+    (Role.LOOP, "while_loop control_flow_ops", "while_loop"),
+    (Role.BRANCH, "cond control_flow_ops control_flow_switch_case", "cond _indexed_case_helper"),
+    (Role.BRANCH, "control_flow conditional_expressions logical", "_tf_if_stmt _tf_if_exp _tf_lazy_and _tf_lazy_or"),
+    (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
+    (Role.TRACE, "func_graph", "func_graph_from_py_func"),
+    (Role.RECOMPUTATION, "custom_gradient", "inner"),
+    (Role.BOOKKEEPING, "stateful_random_ops", "get_global_generator"),
+]
+_KERAS = [
+    (Role.LAYER_CALL, "layer", "__call__"),
+    (Role.LAYER_CALL, "engine.sequential", "call"),
+    (Role.ADD_WEIGHT, "base_layer base_layer_v1", "add_weight"),
+    (Role.RNN_STATE, "base_rnn base_conv_rnn", "reset_states"),
+    (Role.BOOKKEEPING, "seed_generator", "global_seed_generator"),
+    (Role.BOOKKEEPING, "training", "_init_batch_counters _configure_steps_per_execution"),
+]
+
+
+def role_of_frame(frame: FrameType) -> Role | None:
+    return role_of(str(frame.f_globals.get("__name__")), frame.f_code.co_name)
+
+
+def role_of(module: str, function: str) -> Role | None:
+    is_tensorflows = module.startswith("tensorflow.python.")
+    if (
+        is_tensorflows
+        and function.startswith(("_tf_", "_known_len_tf_"))
+        and function.endswith(("for_stmt", "while_stmt"))
+    ):
+        return Role.CONVERTED_LOOP
+    table = _TENSORFLOW if is_tensorflows else _KERAS if module.partition(".")[0] in KERAS_PACKAGES else []
+    for role, modules, functions in table:
+        if function in functions.split() and module.endswith(tuple(f".{end}" for end in modules.split())):
+            return role
+    return None

@@ -1,0 +1,147 @@
+"""TF1's variable scopes, with hooks. A public `custom_getter` costs six times as much, and is not told `reuse`."""
+
+import functools
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.ops import variable_scope
+
+S = TypeVar("S", bound="ScopeBase")
+
+# What TF1 keeps in the collection of regularization losses.
+LazyTensor = variable_scope._LazyEvalTensor
+
+
+def graph_names() -> tuple[dict[str, Any], dict[str, Any]]:
+    """The current v1 graph's variables by name, and its partitioned ones."""
+    table = variable_scope._get_default_variable_store()
+    return table._vars, table._partitioned_vars
+
+
+def new_variable(**arguments: Any) -> Any:
+    """Turns the arguments of `get_variable` into those of a variable, and passes them to the creators."""
+    return variable_scope._VariableStore()._get_single_variable(reuse=False, **arguments)
+
+
+class ScopeBase(variable_scope.VariableScope):
+    """A variable scope that keeps `reuse` as the user gave it. Eagerly, TensorFlow's own always claim to reuse."""
+
+    prefix: str  # The scope's full name with a slash.
+    folder: str  # The same, relative to its template.
+    given_reuse = property(operator.attrgetter("_reuse"))
+    given_getter = property(operator.attrgetter("_custom_getter"))
+    dtype = property(operator.attrgetter("_dtype"))
+
+    @classmethod
+    def convert(cls: type[S], scope: Any, reuse: Any) -> S:
+        scope.__class__, scope._reuse = cls, reuse
+        scope.prefix = f"{scope.name}/" if scope.name else ""
+        return scope
+
+    def duplicate(self: S) -> S:
+        scope = object.__new__(type(self))
+        scope.__dict__ = self.__dict__.copy()
+        return scope
+
+    def settings(self, *names: str) -> dict[str, Any]:
+        return {name: vars(self)[f"_{name}"] for name in names}
+
+    def change_settings(self, settings: dict[str, Any]) -> None:
+        self.__dict__.update({f"_{name}": value for name, value in settings.items()})
+
+
+def reuse_of(scope: Any) -> Any:
+    return scope._reuse
+
+
+def scope_under(outer: Any, name: str, custom_getter: Any, in_v1_graph: bool) -> Any:
+    """A scope of this full name, with the defaults of `outer`."""
+    scope = variable_scope.VariableScope(False, name, name_scope=f"{name}/" if name else "")
+    for setting in ("initializer", "regularizer", "partitioner", "dtype", "use_resource", "constraint"):
+        setattr(scope, f"_{setting}", getattr(outer, setting))
+    scope._caching_device = outer.caching_device if in_v1_graph else None
+    inherited = outer._custom_getter
+    scope._custom_getter = custom_getter and variable_scope._maybe_wrap_custom_getter(custom_getter, inherited)
+    scope._custom_getter = scope._custom_getter or inherited
+    return scope
+
+
+class ScopeCounts(dict[str, int]):
+    """How often each scope has been opened. TensorFlow consults it as it opens, numbers and closes one."""
+
+    def opening(self, scope: Any, source: Any, reuse: Any, default_name: str | None) -> None:
+        """Called as `scope` is entered. It inherits from `source`; the rest is as the user wrote it."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _trail(self) -> list[str]:
+        return []
+
+    def note_opened(self, name: str) -> None:
+        self[name] = 1
+        self._trail.append(name)
+
+    def __contains__(self, name: object) -> bool:
+        # Only the `variable_scope` statement still has `reuse` as the user gave it.
+        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals.get("self")
+        entering = opening["self"]
+        given = entering._name_or_scope
+        scope = opening.get("variable_scope_object") or entering._cached_variable_scope_object
+        is_numbered = statement and getattr(statement, "_name_or_scope", given) is None
+        source = entering._old if isinstance(given, str) else given
+        default_name = getattr(statement, "_default_name", None) if is_numbered else None
+        self.opening(scope, source, getattr(statement, "_reuse", None), default_name)
+        self._trail.append(scope.name)
+        return super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """Only the scopes under the one that closes: looking at all would take quadratic time."""
+        prefix = variable_scope.get_variable_scope().prefix
+        while self._trail and self._trail[-1].startswith(prefix):
+            yield self._trail.pop()
+
+    def __copy__(self) -> "ScopeCounts":
+        copy = type(self)(self.items())
+        copy._trail = list(self._trail)
+        return copy
+
+
+class VariableTable(variable_scope._VariableStore):
+    """Leaves the defaults, getters and partitions of `get_variable` to TensorFlow, and asks for each variable."""
+
+    def __init__(self, partitioned: dict[str, Any], reuse: Any) -> None:
+        super().__init__()
+        self._partitioned_vars, self._reuse = dict(partitioned), reuse
+        self.is_partitioned = False
+
+    def single_variable(self, reuse: Any, options: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def partitions_made(self, name: str, whole: Any) -> None:
+        raise NotImplementedError
+
+    def get_variable(self, name: str, *args: Any, **options: Any) -> Any:
+        if name in self._partitioned_vars and options.get("partitioner") is None and self._reuse:
+            return self._get_partitioned_variable(name, shape=options.get("shape"), dtype=options.get("dtype"))
+        return super().get_variable(name, *args, **options)
+
+    def _get_partitioned_variable(self, name: str, partitioner: Any = None, **options: Any) -> Any:
+        self.is_partitioned, self._reuse = True, options.pop("reuse", None) or self._reuse
+        is_new = name not in self._partitioned_vars
+        reuse = tf.compat.v1.AUTO_REUSE if is_new or partitioner else True
+        whole = super()._get_partitioned_variable(name, partitioner, reuse=reuse, **options)
+        if is_new:
+            self.partitions_made(name, whole)
+        else:
+            for index, part in enumerate(whole):
+                self._get_single_variable(f"{name}/part_{index}", part.shape, part.dtype.base_dtype)
+        return whole
+
+    def _get_single_variable(
+        self, name: str, shape: Any = None, dtype: Any = None, reuse: Any = None, **options: Any
+    ) -> Any:
+        reuse = self._reuse if reuse in (None, False) or options.get("partition_info") else reuse
+        return self.single_variable(reuse, {**options, "name": name, "shape": shape, "dtype": dtype})

@@ -1,0 +1,55 @@
+"""Making and changing variables in ways that TensorFlow has no public call for."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops
+
+from .tf_graphs import Creator
+
+# A restore skips a variable that a later restore has set. `load` takes its turn by the same clock.
+next_moment = ops.uid
+
+
+def restored_at(variable: tf.Variable) -> int:
+    variable._maybe_initialize_trackable()
+    return variable._update_uid
+
+
+def mark_restored(variable: tf.Variable, moment: int) -> None:
+    variable._maybe_initialize_trackable()
+    variable._update_uid = moment
+
+
+def set_initializer(variable: tf.Variable, assignment: Any) -> None:
+    """As `tf.compat.v1.train.init_from_checkpoint` does, which takes only files."""
+    variable._initializer_op = assignment.op
+
+
+def per_run_variable(value: tf.Tensor, name: str, trainable: bool) -> tf.Variable:
+    """A variable that each run of the graph makes anew. Public ones outlive the run."""
+    handle = resource_variable_ops._variable_handle_from_shape_and_dtype(
+        value.shape, value.dtype, context.anonymous_name(), name, graph_mode=True
+    )
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        ready = tf.identity(handle)
+    return resource_variable_ops.BaseResourceVariable(
+        trainable=trainable, shape=value.shape, dtype=value.dtype, handle=ready, handle_name=name, unique_id=ready.name
+    )
+
+
+def create_eagerly(default_creator: Creator, options: dict[str, Any]) -> tf.Variable:
+    """Names a variable after making it. TensorFlow builds a kernel for each new name, which is half the cost."""
+    if not options["name"] or context.context().scope_name:
+        return default_creator(**options)
+    variable = default_creator(**{**options, "name": "Variable"})
+    variable._handle_name = options["name"] + ":0"
+    return variable
+
+
+def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:
+    """Sets what Keras decides after creation; both properties are read-only."""
+    for part in (variable, *getattr(variable, "_values", ())):
+        part._trainable, part._constraint = trainable, constraint

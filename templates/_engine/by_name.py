@@ -1,0 +1,163 @@
+"""Answers `get_variable` inside a template, by TF1's graph-mode rules in every mode (rule 2)."""
+
+import copy
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import keras_layers, tf_graphs, tf_scopes
+from .._stack.frames import follow, has_marks, user_sites
+from .._stack.owners import owners_in
+from .._state.entries import Spec, VariableEntry
+from .call import Call, Mode
+from .checks import check_fits, check_marks, check_new, loop_refusal
+from .creation import create_scratch, make, shape_and_dtype
+from .recording import note_functions
+
+_COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
+_SCRATCH = Mode.SCRATCH
+
+
+def replay(
+    call: Call, scope: Any, name: str, shape: Any, dtype: Any, initializer: Any, reuse: Any, frame: FrameType
+) -> Any:
+    """The variable, if the same request has been checked before; otherwise None."""
+    entry, passes = call.store.by_name.get(name := f"{scope.prefix}{name}"), call.passes
+    asked = (type(shape), shape, scope.dtype if dtype is None else dtype, type(initializer))
+    if entry is None or entry.asked != asked or scope.given_getter or call.mode is _SCRATCH:
+        return None
+    if name in passes or (frame.f_back is not call.frame and has_marks(frame, call.frame)):
+        _count_name(call, name, reuse or scope.given_reuse, frame)
+    else:
+        passes.setdefault(name, 1)
+    return call.hand_out(entry) if call.plugins else entry.value
+
+
+def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
+    """Notes a use of a name, and refuses a second one without reuse."""
+    if has_marks(frame, call.frame):
+        sites, _, marks = follow(frame, call.frame)
+        call.passes.so_far(name, call.passes.repetitions(call.store, marks, sites))
+        note_functions(filter(None, [call.store.by_name.get(name)]), marks)
+        check_marks(call, marks, repr(name), frame, is_reused=bool(reuse))
+    if not reuse and call.passes.get(name):
+        entry = call.store.by_name[name]
+        if any(site.in_tensor_loop for site in user_sites(frame, call.frame)):
+            raise loop_refusal(call, repr(entry.path), frame)
+        raise call.refuse(
+            f"variable {entry.path or name!r} already exists: it was made at {entry.where}, and {call.where(frame)} "
+            "asks for it again in the same call. Give it another name or scope, or share it under "
+            "variable_scope(..., reuse=tf.compat.v1.AUTO_REUSE)."
+        )
+    call.passes.add(name)
+
+
+class NamedRequests(tf_scopes.VariableTable):
+    """Answers one `get_variable` that `replay` could not. `asked` is the request as the user made it."""
+
+    def __init__(self, call: Call, scope: Any, asked: Any, reuse: Any) -> None:
+        super().__init__(scope.names.partitioned, reuse or scope.given_reuse)
+        self._call, self._scope, self._asked = call, scope, asked
+
+    def partitions_made(self, name: str, whole: Any) -> None:
+        self._call.store.published.add_name(next(iter(whole)), self._scope.names.partitioned, name, whole)
+
+    def single_variable(self, reuse: Any, options: dict[str, Any]) -> Any:
+        call, store, frame = self._call, self._call.store, sys._getframe(1)
+        name, shape, initializer = options["name"], options["shape"], options.get("initializer")
+        if call.mode is Mode.SCRATCH:
+            return _construct(lambda _, **settings: create_scratch(settings), options)
+        entry = store.by_name.get(name)
+        layer = self._outside_layer(frame) if entry is None or entry.keeper else None
+        if entry and entry.keeper and layer is not None and layer is not entry.keeper() and reuse is not True:
+            # A second layer from outside, with the first one's name.
+            return _construct(functools.partial(make, call, VariableEntry(where=call.where(frame)), shape), options)
+        _count_name(call, name, reuse, frame)
+        if entry is None:
+            with store.lock:
+                entry = store.by_name.get(name) or self._record(reuse, layer, options, frame)
+        is_constant = not (initializer is None or callable(initializer) or isinstance(initializer, str))
+        wanted = shape_and_dtype(initializer, None, None) if is_constant else (shape, options["dtype"])
+        check_fits(call, entry, Spec(*wanted), frame)
+        if entry.regularizer and options.get("regularizer"):
+            entry.set_regularizer(_resolve("regularizers", options["regularizer"]))
+        if not (is_constant or entry.keeper or self.is_partitioned):
+            self._remember_as_checked(entry, shape)
+        return call.hand_out(entry)
+
+    def _remember_as_checked(self, entry: VariableEntry, shape: Any) -> None:
+        """Lets `replay` answer this request from now on, if it reached here as the user made it."""
+        if self._asked and self._asked[0] in _COMPARABLE_SHAPES and self._scope.given_getter is None:
+            kind, asked_shape, *others = self._asked
+            if shape is None or tf.TensorShape(asked_shape) == shape:
+                entry.remember((kind, copy.copy(asked_shape), *others))
+
+    def _outside_layer(self, frame: FrameType) -> Any:
+        """The `tf.compat.v1.layers` object from outside that is asking, if one is."""
+        call = self._call
+        owners = owners_in(follow(frame, call.frame)[1], call.instance) if call.frame else []
+        if owners and keras_layers.kind_of(type(owners[-1])) and call.mode is not Mode.KEEP:
+            return owners[-1] if call.is_outside(owners[-1]) else None
+        return None
+
+    def _record(self, reuse: Any, layer: Any, options: dict[str, Any], frame: FrameType) -> VariableEntry:
+        call, store, name = self._call, self._call.store, options["name"]
+        path, info = name.removeprefix(store.scope.prefix), options.get("partition_info")
+        existing, where = self._scope.names.variables.get(name), call.where(frame)
+        is_kept = layer is not None or call.mode is Mode.KEEP
+        if existing is not None:
+            if not reuse:
+                raise call.refuse(
+                    f"variable {name!r}, asked for at {where}, already exists outside this template. Give the "
+                    "template another name, or share the variable under variable_scope(..., reuse=True)."
+                )
+            is_childs = any(existing is other.value for child in store.children for _, other in child.variables())
+            path = "" if is_childs or not name.startswith(store.scope.prefix) else store.paths.take(path)
+            entry = VariableEntry(value=existing, where=where, path=path, is_kept=is_kept)
+        elif reuse is True:
+            raise call.refuse(
+                f"variable {path!r}, asked for with reuse=True at {where}, does not exist. "
+                "Make it first, or use reuse=tf.compat.v1.AUTO_REUSE."
+            )
+        else:
+            if options.get("trainable") is not False and not is_kept:
+                check_new(call, repr(path), where, is_named=True)
+            part_of = (list(info.full_shape), list(info.var_offset)) if info else None
+            regularizer = _resolve("regularizers", options.get("regularizer"))
+            entry = VariableEntry(where=where, path=store.take_path(path), part_of=part_of, regularizer=regularizer)
+            entry.set_kept(is_kept, layer)
+            _construct(functools.partial(self._make, entry, options), options)
+            if has_marks(frame, call.frame):
+                note_functions([entry], follow(frame, call.frame)[2])
+        if entry.path:
+            store.add(entry)
+        return store.record(name, entry)
+
+    def _make(
+        self, entry: VariableEntry, options: dict[str, Any], next_creator: tf_graphs.Creator, **settings: Any
+    ) -> Any:
+        store, name = self._call.store, options["name"]
+        if store.graph is None:
+            settings.update(caching_device=None, use_resource=True)
+        variable = make(self._call, entry, options["shape"], next_creator, **settings)
+        store.published.add_name(variable, self._scope.names.variables, name, variable)
+        store.published.add_variable(variable, options.get("collections"), eagerly_too=True)
+        if entry.regularizer:
+            store.published.add_loss(variable, name, entry.regularizer)
+        return variable
+
+
+def _resolve(family: str, given: Any) -> Any:
+    return getattr(tf.keras, family).get(given) if isinstance(given, str) else given
+
+
+def _construct(creator: tf_graphs.Creator, options: dict[str, Any]) -> Any:
+    """Has TensorFlow turn `get_variable`'s arguments into those of a variable, for `creator`."""
+    options = {**options, "regularizer": None, "constraint": _resolve("constraints", options.get("constraint"))}
+    options["initializer"] = _resolve("initializers", options.get("initializer"))
+    others = [pair for pair in tf_graphs.creators_of(tf_graphs.default_graph()) if pair[0] != tf_graphs.OUR_PRIORITY]
+    with tf_graphs.creators([*others, (tf_graphs.OUR_PRIORITY, creator)]):
+        return tf_scopes.new_variable(**options)

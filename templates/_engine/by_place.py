@@ -1,0 +1,81 @@
+"""Answers `tf.Variable(...)` inside a template: records it the first time, replays it afterwards."""
+
+import functools
+import sys
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import tf_graphs
+from .._compat.roles import Role
+from .._state.entries import Spec, VariableEntry
+from .call import Call, Mode
+from .checks import check_fits
+from .creation import create_scratch, make, outside_traces, shape_and_dtype
+from .identity import Request
+from .recording import find_again, hand_to_layer, new_entry, note_functions, record
+from .starting_values import guard
+
+_SCRATCH = Mode.SCRATCH
+
+
+def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
+    """The variable creator of a running call."""
+    if call.mode is _SCRATCH:
+        return create_scratch(options)
+    request = Request(call, options.get("name"), sys._getframe(2))
+    call, asked = request.call, shape_and_dtype(options["initial_value"], options.get("shape"), options.get("dtype"))
+    entry: Any = call.store.by_place.get(request.key)
+    if entry is None or entry.asked != asked:
+        if not request.is_recorded:
+            with outside_traces():
+                return tf.Variable(**options)
+        entry = _find_or_record(request, next_creator, options, Spec(*asked))
+    if request.labels and entry.making_call is not call:
+        hand_to_layer(request, entry)
+    if request.marks or request.weight:
+        note_functions([entry], request.marks)
+        if request.weight and (entry.making_call is call or not entry.is_kept):
+            call.at_end(functools.partial(entry.follow, request.weight))
+    return call.hand_out(entry) if call.plugins else entry.value
+
+
+def _find_or_record(request: Request, next_creator: tf_graphs.Creator, options: dict[str, Any], asked: Spec) -> Any:
+    call, store = request.call, request.call.store
+    with store.lock:
+        entry = request.find() or find_again(request)
+        if entry and entry.keeper and call.is_first and not asked.fits(entry.value):
+            # A layer that a failed first call left half built is building again.
+            store.discard(lambda other: other is entry)
+        elif entry:
+            check_fits(call, entry, asked, request.frame)
+            return entry
+        return _record(request, next_creator, options, asked)
+
+
+def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str, Any], asked: Spec) -> VariableEntry:
+    call, store = request.call, request.call.store
+    if options["initial_value"] is None:
+        raise call.refuse(
+            f"{request.what} at {call.where(request.frame)} has no initial value, as when a model is loaded from a "
+            "file on every call. Load it once: once(lambda: tf.saved_model.load(path))."
+        )
+    if any(mark.role is Role.RNN_STATE for mark in request.marks):
+        options["trainable"] = False
+    trainable = options.get("trainable")
+    if trainable is None:
+        trainable = options.get("synchronization") != tf.VariableSynchronization.ON_READ
+    entry = new_entry(request, trainable)
+    entry.remember(asked)
+    if store.graph is None and entry.path and not request.outside:
+        with tf_graphs.root_name_scope():
+            options["name"] = tf_graphs.op_name(store.scope.prefix + entry.path)
+            make(call, entry, asked.shape, next_creator, **options)
+    else:
+        make(call, entry, asked.shape, next_creator, **options)
+    store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
+    may_be_started = request.labels or (request.owners and trainable)
+    if may_be_started and (entry.restored_at is not None or not request.outside):
+        guard(entry, store.name)
+    record(request, entry, trainable)
+    return entry

@@ -1,0 +1,222 @@
+"""The state of one running call, and `Plugin`, through which features take part in it."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from .._compat.tf_graphs import SCOPE
+from .._errors import TemplateError, refusal
+from .._stack import births
+from .._stack.frames import location
+from .._stack.reach import Reach
+from .._state.entries import Entry, Key, VariableEntry
+from .._state.store import Store
+from .passes import Passes
+
+T = TypeVar("T")
+
+
+class Plugin:
+    """A feature's part in a call. It overrides the hooks that it needs. A call without plugins pays nothing.
+
+    A plugin joins a call in one of four ways: it is passed to `run`; it is attached to the template's store;
+    the calling template has it, and it is inherited; or its class is in `KERAS_PLUGINS`.
+    """
+
+    is_inherited = False  # Whether it also joins the calls of the templates that this call calls.
+
+    def start(self, call: Call) -> None:
+        """Called as it joins the call."""
+
+    def stand_in_for(self, child: Store) -> Callable[..., Any] | None:
+        """Another template to call in place of a child."""
+
+    def unrecorded(self, call: Call, key: Key, path: str, where: str) -> Entry | None:
+        """Called before something new is made at about this path. It may give an entry to use instead, or refuse."""
+
+    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        """What the function gets for a variable."""
+        return value
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        """Called before a Keras layer builds or runs in the call."""
+
+    def succeeded(self, call: Call) -> None:
+        """Called when the function has returned, while the call is still the running one."""
+
+    def returned(self, call: Call, template: Any) -> None:
+        """Called after that, in the caller's context."""
+
+
+# Features add to these on import. The classes join each first call, and each call that Keras is involved in.
+KERAS_PLUGINS: list[type[Plugin]] = []
+BEFORE_FIRST_CALLS: list[Callable[[], None]] = []
+
+
+class Mode(enum.Enum):
+    """What becomes of the variables that are made at the moment."""
+
+    RECORD = enum.auto()
+    SCRATCH = enum.auto()  # Under `scratch()`: they are not recorded.
+    KEEP = enum.auto()  # In the factory of `once`: its object keeps them.
+
+
+class Call:
+    """One call of a template. Most calls change no default, and setting each would cost more than entering."""
+
+    frame: FrameType | None = None  # The frame of `run`, at which walks of the stack stop.
+    parent: Call | None = None  # The call of the template that calls this one.
+    is_threads_first = False  # Whether the parent runs in another thread, as for a replica.
+    is_first = False  # Whether the template was unbuilt when the call began.
+    mode = Mode.RECORD
+    layer: Any = None  # The innermost Keras layer that was running when the call began.
+    plugins: tuple[Plugin, ...] = ()
+    endings: collections.deque[Callable[[], None]] | None = None  # What must be done when the call ends.
+    _parts: dict[Any, Any] | None = None  # See `part`.
+
+    def __init__(self, store: Store, roots: tuple[Any, ...], scopes: Any = None) -> None:
+        self.store = store
+        self.roots = roots  # The function, its arguments and its keyword arguments.
+        self.scopes = scopes  # Where this thread keeps its current variable scope.
+        self.passes = Passes()  # How often each place and name has been passed.
+
+    @property
+    def scope(self) -> Any:
+        return self.scopes[SCOPE]
+
+    @property
+    def instance(self) -> object:
+        """The `self` of the template's function, if that is a method."""
+        function = self.roots[0]
+        return getattr(getattr(function, "func", function), "__self__", None)
+
+    def part(self, cls: type[T]) -> T:
+        """The call's one instance of `cls`, made on first use. If that is a plugin, it joins the call."""
+        if self._parts is None:
+            self._parts = {}
+        if (part := self._parts.get(cls)) is None:
+            part = self._parts[cls] = cls()
+            if isinstance(part, Plugin):
+                self.attach(part)
+        return part
+
+    def attach(self, plugin: Plugin) -> None:
+        if plugin not in self.plugins:
+            self.plugins += (plugin,)
+            plugin.start(self)
+
+    def join(self, parent: Call, in_same_thread: bool) -> None:
+        self.parent, self.is_threads_first = parent, not in_same_thread
+        for plugin in parent.plugins:
+            if plugin.is_inherited:
+                self.attach(plugin)
+
+    def mark_first(self) -> None:
+        self.is_first = True
+
+    def switch_mode(self, mode: Mode) -> Mode:
+        before, self.mode = self.mode, mode
+        return before
+
+    def hand_out(self, entry: VariableEntry) -> Any:
+        value = entry.value
+        for plugin in self.plugins:
+            value = plugin.hand_out(self, entry, value)
+        return value
+
+    def ancestors(self) -> Iterator[Call]:
+        call = self.parent
+        while call:
+            yield call
+            call = call.parent
+
+    def thread_is_foreign(self) -> bool:
+        call = running.call
+        while call and call is not self:
+            call = None if call.is_threads_first else call.parent
+        return call is None
+
+    def at_end(self, action: Callable[[], None], first: bool = False) -> None:
+        if self.endings is None:
+            self.endings = collections.deque()
+        self.endings.insert(0 if first else len(self.endings), action)
+
+    def finish(self) -> None:
+        """Does what was left for the end of the call: all of it, also if a part refuses."""
+        failure = None
+        while self.endings:
+            try:
+                self.endings[0]()
+            except TemplateError as error:
+                failure = failure or error
+            self.endings.popleft()
+        if failure:
+            raise failure
+
+    def counted_names(self) -> dict[int, str]:
+        """The names that Keras has made up since the outermost call began, by id."""
+        return self.parent.counted_names() if self.parent else self.part(_CountedNames)
+
+    def is_outside(self, owner: object) -> bool:
+        """Whether an object was there before the call, or belongs to `once`."""
+        known = self.part(_Ages)
+        if id(owner) not in known:
+            objects = self.store.objects
+            is_old = not births.is_newer(owner, self)
+            # Only a `once` object that is itself new can hold a new object.
+            is_kept = not is_old and objects and births.is_newer(objects[-1], self) and self.is_from_once(owner)
+            known[id(owner)] = (owner, bool(is_old or is_kept))
+        return known[id(owner)][1]
+
+    def is_from_once(self, owner: object) -> bool:
+        return bool(self.store.objects) and owner in self.part(_OnceObjects).of(self.store)
+
+    def is_made_by_a_parent(self, owner: object) -> bool:
+        if self.parent is None or self.is_from_once(owner):
+            return False
+        return not self.parent.is_outside(owner) or self.parent.is_made_by_a_parent(owner)
+
+    def refuse(self, problem: str) -> TemplateError:
+        return refusal(self.store.name, problem)
+
+    def where(self, frame: FrameType | None) -> str:
+        return location(frame, self.frame)
+
+
+class _CountedNames(dict[int, str]):
+    """See `Call.counted_names`."""
+
+
+class _Ages(dict[int, tuple[object, bool]]):
+    """The answers of `is_outside`, by id, each with its object."""
+
+
+class _OnceObjects:
+    """One walk from a template's `once` objects, started again when there is another."""
+
+    _count = 0
+
+    def of(self, store: Store) -> Reach:
+        if self._count != len(store.objects):
+            self._count, self._reach = len(store.objects), Reach([store])
+        return self._reach
+
+
+class _Running(threading.local):
+    """The innermost call in this thread."""
+
+    call: Call | None = None
+
+
+running = _Running()
+
+
+def current_call(what: str) -> Call:
+    if running.call is None:
+        raise TemplateError(f"{what} works only inside a template. Decorate the function that uses it with @template.")
+    return running.call

@@ -1,0 +1,55 @@
+"""Lets one thread at a time make a given thing. Calls that have nothing in common never wait for each other."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from .._stack.owners import kind_of
+from .._stack.reach import Reach
+from .call import Call
+
+_claimed_by: dict[Hashable, int] = {}  # The thread that has each claim.
+_waiting_for: dict[int, Hashable] = {}  # The claim that each thread waits for.
+
+
+def claim(call: Call, token: Hashable, unless: Callable[[], bool] = bool) -> None:
+    """Waits until no other thread has `token`, and has it until the call ends or releases it.
+
+    The wait also ends as soon as `unless()` is true. Replicas do not wait, since they run one at a time.
+    """
+    thread = threading.get_ident()
+    if _claimed_by.get(token) == thread or tf.distribute.has_strategy():
+        return
+    # After all else that is left for the end, which settles who keeps what was made.
+    call.at_end(functools.partial(call.at_end, functools.partial(release, token)))
+    try:
+        while _claimed_by.setdefault(token, thread) != thread and not unless():
+            _waiting_for[thread] = token
+            if _is_deadlocked(thread):
+                raise call.refuse("two threads each wait for what the other is making. Call it in one thread first.")
+            time.sleep(0.001)
+    finally:
+        _waiting_for.pop(thread, None)
+
+
+def release(token: Hashable) -> None:
+    if _claimed_by.get(token) == threading.get_ident():
+        del _claimed_by[token]
+
+
+def claim_if_optimizers(call: Call, token: Hashable, roots: Iterable[Any]) -> None:
+    """Optimizers give no sign before they build, so a call that can reach one waits for the whole of the other."""
+    is_free = functools.cache(lambda: all(kind_of(item) != "optimizer" for item in Reach(roots).everything()))
+    claim(call, token, unless=is_free)
+
+
+def _is_deadlocked(thread: int) -> bool:
+    """Of the threads that wait in a circle, only the highest is told, which frees the others."""
+    circle = [thread]
+    while (holder := _claimed_by.get(_waiting_for.get(circle[-1]))) and holder not in circle:
+        circle.append(holder)
+    return holder == thread == max(circle)

@@ -1,0 +1,168 @@
+"""Decides which recorded thing a request without a `get_variable` name stands for (rules 3, 4, 6)."""
+
+import re
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._compat import keras_layers, keras_state
+from .._compat.roles import Role
+from .._compat.tf_graphs import SCOPE
+from .._stack.frames import follow
+from .._stack.owners import has_folder, kind_of, owners_in
+from .._state.entries import Key, Place
+from .call import Call, running
+from .checks import check_marks
+from .claims import claim
+
+_new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
+
+
+class Label(NamedTuple):
+    """The part that a layer has in its variables' paths."""
+
+    owner: Any
+    text: str
+    is_chosen: bool  # Whether the user named the layer.
+
+
+class _Sublayers(dict[int, tuple[Any, ...]]):
+    """For one call: the sublayers that lead to each Keras 3 variable, by its id."""
+
+
+class _Controls(dict[Place, FrameType]):
+    """For one call: the TensorFlow loop or branch under which each place was last passed."""
+
+
+class Asker:
+    """Who asks for a variable, as far as the stack tells."""
+
+    owners: Sequence[Any] = ()  # The objects whose methods ask, outermost first.
+    outside: Sequence[Any] = ()  # Those that are older than the call. One may turn out to keep what is made.
+    labels: Sequence[Label] = ()  # Those that have a folder.
+    weight: keras_layers.Weight | None = None  # What Keras knows of the variable.
+    is_recorded = True  # False for a library's own bookkeeping.
+
+    def __init__(self, call: Call, name: str | None, frame: FrameType) -> None:
+        self.call, self.name, self.frame, self.folder = call, name, frame, call.scope.folder
+        _, methods, self.marks = follow(frame, call.frame)
+        self._find_owners(methods, None)
+        self._label()
+
+    def _find_owners(self, methods: list[FrameType], instance: object) -> None:
+        self.owners = owners_in(methods, self.call.instance) + ([] if instance is None else [instance])
+        if self.owners and kind_of(self.owners[-1]) == "variable":
+            *self.owners, wrapper = self.owners
+            self.weight = keras_layers.Weight(wrapper)
+            if re.fullmatch(r"variable(_\d+)?", self.name or ""):
+                self.name = None
+            if self.owners and keras_layers.is_filled_late(self.owners[-1], self.frame):
+                self._find_sublayers(wrapper)
+        for mark in self.marks:
+            if mark.role is Role.ADD_WEIGHT:
+                self.weight = keras_layers.weight_being_added(mark.frame)
+            elif mark.role is Role.BOOKKEEPING:
+                self.is_recorded = False
+        if self.name and any(kind_of(owner) == "optimizer" for owner in self.owners):
+            # A slot is named after its variable, with that variable's process-wide counters.
+            self.name = re.sub(r"_\d+(?![a-zA-Z0-9])|:\d+", "", self.name)
+
+    def _find_sublayers(self, wrapper: Any) -> None:
+        sublayers = self.call.part(_Sublayers)
+        if id(wrapper) not in sublayers:
+            sublayers.update(keras_layers.sublayers_leading_to_variables(self.owners[-1]))
+        # If no layer has it, it was made by a rehearsal of `call`, and is dropped with that.
+        self.is_recorded = id(wrapper) in sublayers
+        self.owners = [*self.owners, *sublayers.get(id(wrapper), ())]
+
+    def rename(self, name: str | None) -> None:
+        self.name = name or self.name
+
+    def _label(self) -> None:
+        outside, counted = set(map(id, self.outside)), self.call.counted_names()
+        self.labels = [
+            Label(owner, *keras_state.label(owner, None if id(owner) in outside else counted))
+            for owner in self.owners
+            if has_folder(owner) or self.call.store.paths.folder_of(owner)
+        ]
+
+    @property
+    def what(self) -> str:
+        """For a message. It has no path before it is recorded."""
+        return repr(self.folder + "/".join([*(label.text for label in self.labels), self.name or "Variable"]))
+
+    @property
+    def is_named(self) -> bool:
+        return any(label.is_chosen for label in self.labels) if self.labels else bool(self.name)
+
+
+class Request(Asker):
+    """A request that goes by its place, with the call that answers it and its key."""
+
+    key: Key
+    shared_key: Key  # The key that it has if no outside object keeps it.
+
+    def __init__(self, call: Call, name: str | None, frame: FrameType, instance: object = None) -> None:
+        self.name, self.frame = name, frame
+        self._identify(call, instance)
+
+    def _identify(self, call: Call, instance: object) -> None:
+        self.call, self.folder = call, getattr(call.scopes[SCOPE], "folder", "")
+        sites, methods, self.marks = follow(self.frame, call.frame)
+        if methods or self.marks or instance is not None or call is not running.call:
+            self._find_owners(methods, instance)
+            self._identify_among_owners(sites, instance)
+        else:
+            place = _new(Place, (tuple(sites), self.folder, self.name, (), False))
+            self.key = self.shared_key = _new(Key, (place, call.passes.add(place), ()))
+
+    def _identify_among_owners(self, sites: list[str], instance: object) -> None:
+        call, passes, recorded = self.call, self.call.passes, self.call.store.by_place
+        if not self.is_recorded:
+            self.key = Key(Place((), "", None), None)
+            return
+        repetitions = passes.repetitions(call.store, self.marks, sites)
+        self.outside = [owner for owner in self.owners if call.is_outside(owner)]
+        self._label()
+        place = Place(
+            tuple(sites), self.folder, self.name, tuple(text for _, text, _ in self.labels), bool(self.outside)
+        )
+        self.key = self.shared_key = Key(place, passes.so_far(place, repetitions))
+        if self.outside and self.key not in recorded:
+            if call.parent and self._is_a_layer_of_the_parents():
+                return self._identify(call.parent, instance)
+            if instance is None:  # Methods are bound under a lock of their own.
+                # Another thread may be about to record it, on finding that no outside object kept it.
+                claim(call, (call.store, self.key))
+        passes.add(place)
+        if not self.outside or self.key in recorded:
+            return self.check_context()
+        keepers = tuple(map(id, self.outside))
+        count = passes.so_far((place, keepers), repetitions)
+        passes.add((place, keepers))
+        # An optimizer asks again only for the slots of other variables.
+        self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
+
+    def _is_a_layer_of_the_parents(self) -> bool:
+        """A layer that the parent makes on each call and hands in is the parent's to replay."""
+        asking = self.owners[-1]
+        return asking is self.outside[-1] and bool(kind_of(asking)) and self.call.is_made_by_a_parent(asking)
+
+    def check_context(self) -> None:
+        """Refuses places where the template's own variables could not be the same in every mode."""
+        call, place = self.call, self.shared_key.place
+        if call.thread_is_foreign():
+            raise call.refuse(
+                f"{self.what} at {call.where(self.frame)} is made in another thread than the template's, as under "
+                "strategy.run. Make the function that runs there a template of its own."
+            )
+        if self.marks:
+            check_marks(call, self.marks, self.what, self.frame)
+        if control := next((mark.frame for mark in self.marks if mark.role in (Role.LOOP, Role.BRANCH)), None):
+            controls = call.part(_Controls)
+            previous, controls[place] = controls.get(place), control
+            if call.passes[place] > 1 and (previous is not control or place in call.store.skippable):
+                call.store.note_skippable(place, call.passes[place])
+
+    def find(self) -> Any:
+        return self.call.store.by_place.get(self.key)

@@ -1,0 +1,104 @@
+"""`once`: a whole object that a template makes on its first call and keeps."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType, MethodType
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import keras_state, tf_graphs
+from .._stack.owners import has_folder
+from .._state.entries import Key, ObjectEntry, Place, VariableEntry
+from .._state.store import HasStore
+from .call import Call, Mode
+from .checks import check_new
+from .claims import claim, claim_if_optimizers, release
+from .creation import create_scratch, make, outside_traces
+from .identity import Asker, Request
+from .recording import find_again, path_for
+from .starting_values import guard
+
+_Made = list[tuple[VariableEntry, Asker]]
+
+
+def named_key(folder: str, name: str) -> Key:
+    return Key(Place((), folder, name), "once")
+
+
+def keep(call: Call, factory: Callable[[], Any], name: str | None, frame: FrameType) -> Any:
+    if call.mode is Mode.KEEP:
+        return factory()
+    request = None if name else Request(call, "once()", frame)
+    call, key = (request.call, request.key) if request else (call, named_key(call.scope.folder, name or ""))
+    entry: Any = call.store.by_place.get(key)
+    if entry is None:
+        claim(call, token := (call.store, key, "once"))
+        entry = call.store.by_place.get(key) or (request and find_again(request))
+        entry = entry or _make(call, factory, name, key, frame)
+        release(token)
+    if entry.making_call is not None:
+        claim_if_optimizers(call, entry, [entry.value])
+    return entry.value
+
+
+def _creator(made: _Made, call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
+    """The variable creator while a factory runs. Paths come later, since they start with the object's name."""
+    if call.mode is Mode.SCRATCH:
+        return create_scratch(options)
+    asker = Asker(call, options.get("name"), sys._getframe(1))
+    if not asker.is_recorded:
+        with outside_traces():
+            return tf.Variable(**options)
+    entry = VariableEntry(where=call.where(asker.frame), is_kept=True, weight=asker.weight, making_call=call)
+    call.at_end(entry.end_making)
+    if options["initial_value"] is None:  # A SavedModel is being loaded.
+        entry.set_variable(next_creator(**options))
+    else:
+        make(call, entry, None, next_creator, **options)
+    call.store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
+    if asker.weight:
+        call.at_end(functools.partial(entry.follow, asker.weight))
+    made.append((entry, asker))
+    return entry.value
+
+
+def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, frame: FrameType) -> ObjectEntry:
+    made: _Made = []
+    mode = call.switch_mode(Mode.KEEP)
+    try:
+        with outside_traces((tf_graphs.OUR_PRIORITY, MethodType(functools.partial(_creator, made), call))):
+            value = factory()
+    finally:
+        call.switch_mode(mode)
+    entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True, making_call=call)
+    call.at_end(entry.end_making)
+    claim(call, entry)
+    with call.store.lock:
+        _list(call, entry, name, made)
+        return call.store.record(key, entry)
+
+
+def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made) -> None:
+    store, value, folder = call.store, entry.value, call.scope.folder
+    layers = list(filter(has_folder, tf.nest.flatten(value)))
+    label, is_named = type(value).__name__.lower(), False
+    if has_folder(value):
+        label, is_named = keras_state.label(value, call.counted_names())
+    if layers or any(part.value.trainable for part, _ in made):
+        check_new(call, f"the {type(value).__name__} from once", entry.where, bool(name) or is_named)
+    if len(made) == 1 and made[0][0].value is value:
+        made[0][1].rename(name)
+    elif not isinstance(value, HasStore):
+        folder = store.paths.give_folder(value, store.paths.take_numbered(folder + (name or label)) + "/")
+        entry.set_path(folder[:-1])
+        for layer in layers:
+            store.paths.choose_folder(layer, folder + keras_state.label(layer)[0])
+    for part, asker in made:
+        part.set_path(path_for(asker, folder))
+        store.add(part)
+        if part.restored_at is not None and asker.owners:
+            guard(part, store.name)
+    if entry.path:
+        store.add(entry)

@@ -1,0 +1,180 @@
+"""Runs a template's function: sets up the call, and leaves nothing of it behind."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType, MethodType
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import keras_layers, keras_state, tf_graphs, tf_tracing
+from .._compat.keras_state import watch_layers
+from .._compat.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
+from .._errors import TemplateError, refusal
+from .._stack.births import running_calls
+from .._stack.frames import follow
+from .._stack.sites import remembered_source
+from .._state.entries import Key
+from .._state.store import HasStore, Store
+from . import first_call
+from .by_place import creator
+from .call import KERAS_PLUGINS, Call, Plugin, running
+from .children import list_in_parent
+from .claims import claim
+from .recording import note_functions
+from .scopes import OpenedScopes
+
+
+def run(
+    template: HasStore,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    plugin: Plugin | None = None,
+) -> Any:
+    store = template._store
+    thread, scopes, is_eager = thread_state()
+    outer_call, outer_creators = running.call, thread[CREATORS]
+    outer_scope, outer_counts = scopes[SCOPE], scopes[SCOPE_COUNTS]
+    others, parent = outer_creators, outer_call
+    if others and others[-1][0] == OUR_PRIORITY:
+        # A replica's thread has a copy of the creators, and so knows its parent.
+        *others, (_, parents_creator) = others
+        parent = parent or parents_creator.__self__
+    if parent and parent.plugins and (stand_in := _stand_in(parent, store)):
+        return stand_in(*args, **kwargs)
+    if store.graph or not is_eager:
+        _check_graph(store)
+    call = Call(store, (function, args, kwargs), scopes)
+    call.layer = watch_layers(WATCHER)
+    try:
+        running_calls[call] = None
+        if not store.built:
+            first_call.begin(call)
+        if parent:
+            call.join(parent, parent is outer_call)
+            if store not in parent.store.children:
+                list_in_parent(template, parent, outer_scope)
+            if parent is outer_call:
+                # The parent's numbered scopes must come out the same as when this one was opened.
+                outer_counts.note_opened(store.scope.name)
+        if plugin or store.plugins or call.is_first or call.layer is not None:
+            _prepare(call, plugin)
+        call.frame, running.call = sys._getframe(), call
+        scopes[SCOPE], scopes[SCOPE_COUNTS] = store.scope.duplicate(), OpenedScopes()
+        thread[CREATORS] = [*others, (OUR_PRIORITY, MethodType(creator, call))]
+        result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
+        if call.endings or call.plugins or store.skippable:
+            _conclude(call, is_eager)
+    except BaseException:
+        _abandon(call)
+        raise
+    finally:
+        # No function is called here, so that Ctrl-C cannot come between these.
+        running.call, thread[CREATORS] = outer_call, outer_creators
+        scopes[SCOPE], scopes[SCOPE_COUNTS] = outer_scope, outer_counts
+        call.frame = None
+        del running_calls[call]
+    for joined in call.plugins:
+        joined.returned(call, template)
+    return result
+
+
+def _stand_in(parent: Call, store: Store) -> Callable[..., Any] | None:
+    for plugin in parent.plugins:
+        if stand_in := plugin.stand_in_for(store):
+            return stand_in
+    return None
+
+
+def _prepare(call: Call, plugin: Plugin | None) -> None:
+    for joining in (*call.store.plugins, plugin) if plugin else call.store.plugins:
+        call.attach(joining)
+    if call.is_first or call.layer is not None:
+        for cls in KERAS_PLUGINS:
+            call.part(cls)
+    if call.is_first:
+        first_call.serve_waiting(call)
+
+
+def _layer_called(layer: Any) -> None:
+    """Hears of each Keras layer that builds or runs in a thread that has called a template."""
+    if call := running.call:
+        keras_layers.forget_cached_scopes(layer)
+        if not getattr(layer, "built", True) and call.is_outside(layer):
+            keras_layers.build_only_once(layer)
+            claim(call, id(layer), unless=lambda: layer.built)
+        for cls in KERAS_PLUGINS:
+            call.part(cls)
+        for plugin in call.plugins:
+            plugin.layer_called(call, layer)
+
+
+def _name_counted(name: str) -> None:
+    if call := running.call:
+        call.counted_names()[id(name)] = name
+
+
+WATCHER = keras_state.Watcher(_layer_called, _name_counted)
+
+
+def _conclude(call: Call, is_eager: bool) -> None:
+    call.finish()
+    if call.store.skippable and is_eager:
+        _check_nothing_skipped(call)
+    for plugin in call.plugins:
+        plugin.succeeded(call)
+    if call.is_first:
+        first_call.succeed(call)
+
+
+def _trace(call: Call, caller: FrameType) -> Any:
+    function, args, kwargs = call.roots
+    with contextlib.ExitStack() as stack:
+        if name := tf_graphs.op_name(call.store.scope.name.rpartition("/")[2]):
+            stack.enter_context(tf.name_scope(name))
+        stack.enter_context(keras_state.outside_shape_inference())
+        if call.parent and call.parent.store is not call.store:
+            marks = follow(call.frame, call.parent.frame)[2]
+            stack.callback(note_functions, (entry for _, entry in call.store.variables()), marks)
+        if call.store.graph and call.store.graph is not tf_graphs.default_graph():
+            # Layers build under `tf.init_scope`, where the outer graph's creators apply.
+            ours = tf_graphs.creators_of(tf_graphs.default_graph())[-1]
+            with call.store.graph.as_default():
+                stack.enter_context(tf_graphs.creators([*tf_graphs.lasting_creators(call.store.graph), ours]))
+        if not tf_tracing.caller_wants_autograph(caller):
+            return function(*args, **kwargs)
+        stack.enter_context(remembered_source(getattr(function, "func", function)))
+        try:
+            return tf_tracing.call_converted(function, args, kwargs)
+        except Exception as error:
+            tf_tracing.keep_intact(error)
+            raise
+
+
+def _check_graph(store: Store) -> None:
+    graph = tf_graphs.variables_graph()
+    if store.has_scope and graph is not store.graph:
+        home = "in another graph" if store.graph and graph else "in a v1 graph" if store.graph else "eagerly"
+        raise refusal(
+            store.name,
+            f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own.",
+        )
+
+
+def _abandon(call: Call) -> None:
+    with contextlib.suppress(TemplateError):  # The first error is the one to report.
+        call.finish()
+    if call.is_first:
+        first_call.end(call)
+
+
+def _check_nothing_skipped(call: Call) -> None:
+    for place, total in call.store.skippable.copy().items():
+        if 0 < call.passes.get(place, 0) < total and (entry := call.store.by_place.get(Key(place, 0))):
+            raise call.refuse(
+                f"{entry.where} makes {total} variables such as {entry.path!r}, each under a TensorFlow branch or loop "
+                f"of its own, and this eager call passed it {call.passes[place]} times, so it cannot tell which were "
+                "meant. Give each a name of its own, such as name=f'w{i}'."
+            )

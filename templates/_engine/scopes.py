@@ -1,0 +1,169 @@
+"""The variable scopes inside a template, which send `get_variable` to the running call.
+
+TensorFlow keeps the current scope and the counts for `default_name` per thread. A call puts
+its own there while it runs.
+"""
+
+import functools
+import gc
+import sys
+import threading
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import tf_graphs, tf_scopes
+from .._compat.roles import Role
+from .._errors import refusal
+from .._stack.frames import follow
+from .._state.published import Names
+from .._state.store import Store
+from .by_name import NamedRequests, replay
+from .call import Call, running
+from .checks import loop_refusal
+
+# Eager templates have no graph in which a second use of a `unique_name_` would collide.
+_unique_names: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
+_choosing_a_name = threading.RLock()
+
+
+class Scope(tf_scopes.ScopeBase):
+    """A variable scope inside a template."""
+
+    names: Names  # The tables that its variables' names are in.
+    store: weakref.ref[Store]  # Its template's.
+
+    def get_variable(
+        self,
+        var_store: Any,
+        name: str,
+        shape: Any = None,
+        dtype: Any = None,
+        initializer: Any = None,
+        regularizer: Any = None,
+        reuse: Any = None,
+        trainable: Any = None,
+        collections: Any = None,
+        caching_device: Any = None,
+        partitioner: Any = None,
+        validate_shape: bool = True,
+        use_resource: Any = None,
+        custom_getter: Any = None,
+        constraint: Any = None,
+        synchronization: Any = tf.VariableSynchronization.AUTO,
+        aggregation: Any = tf.VariableAggregation.NONE,
+    ) -> Any:
+        call = running.call
+        if call and custom_getter is None:
+            variable = replay(call, self, name, shape, dtype, initializer, reuse, sys._getframe(2))
+            if variable is not None:
+                return variable
+        asked = (type(shape), shape, self.dtype if dtype is None else dtype, type(initializer))
+        requests = NamedRequests(call or self._visit(), self, asked, None if call else tf.compat.v1.AUTO_REUSE)
+        return super().get_variable(
+            requests, name, shape, dtype, initializer, regularizer, reuse, trainable, collections, caching_device,
+            partitioner, validate_shape, use_resource, custom_getter, constraint, synchronization, aggregation,
+        )  # fmt: skip
+
+    @property
+    def reuse(self) -> Any:
+        # TF1 code asks this to learn whether it is in a template's first call.
+        call = running.call
+        return self.given_reuse or (not call.is_first if call else False)
+
+    @property
+    def custom_getter(self) -> Any:
+        """Scopes entered from this one copy it. Outside a call, only a getter can lead back here."""
+        return self.given_getter if running.call else self._getter_from_outside
+
+    def _getter_from_outside(self, getter: Any, name: str, *args: Any, **options: Any) -> Any:
+        if not running.call:
+            reuse = options.get("reuse") if self.names.graph else tf.compat.v1.AUTO_REUSE
+            getter = NamedRequests(self._visit(), self, None, reuse).get_variable
+        if self.given_getter:
+            return self.given_getter(getter, name, *args, **options)
+        return getter(name, *args, **options)
+
+    def _visit(self) -> Call:
+        """A stand-in for the running call, when the scope is entered outside its template."""
+        store = self.store()
+        if store is None:
+            raise ReferenceError(f"The template of variable scope {self.name!r} no longer exists.")
+        call = Call(store, (None, (), {}))
+        if not store.built:
+            call.mark_first()
+        return call
+
+    @classmethod
+    def adopt(cls, plain: Any, store: Store, names: Names, reuse: Any) -> "Scope":
+        scope = cls.convert(plain, reuse)
+        scope.folder = scope.prefix.removeprefix(store.scope.prefix if store.has_scope else scope.prefix)
+        scope.names, scope.store = names, weakref.ref(store)
+        return scope
+
+
+def open_scope(store: Store, name: str | None = None) -> None:
+    """Gives a template its scope: under the current one, unless `name` says in full what it was."""
+    outer = tf.compat.v1.get_variable_scope() if name is None else tf.compat.v1.VariableScope(False)
+    graph = tf_graphs.variables_graph()
+    is_nested = isinstance(outer, Scope) and outer.names.graph is graph
+    with tf.init_scope():
+        names = outer.names if is_nested else Names(graph)
+    reuse = tf_scopes.reuse_of(outer) if is_nested or graph else False
+    opened = tf_graphs.thread_state()[1][tf_graphs.SCOPE_COUNTS]
+    prefix = f"{outer.name}/" if outer.name else ""
+    with _choosing_a_name:
+        if name is None and store.unique_name is not None:
+            name = prefix + store.unique_name
+            if not (isinstance(outer, Scope) or graph):
+                _claim_unique_name(store, name)
+        elif name is None:
+            base = prefix + tf_graphs.op_name(store.name)
+            name = base and names.free_scope(base, functools.partial(dict.get, opened), bool(reuse) or not is_nested)
+        names.claim(name, store)
+    scope = tf_scopes.scope_under(outer, name, store.custom_getter, graph is not None)
+    store.set_scope(Scope.adopt(scope, store, names, reuse), names)
+    opened[name] = 1
+
+
+def _claim_unique_name(store: Store, name: str) -> None:
+    if name in _unique_names:
+        gc.collect()  # Its template may be garbage, as when a notebook cell is run again.
+    if _unique_names.setdefault(name, store) is not store:
+        raise refusal(
+            store.name,
+            f"another template has unique_name_={store.unique_name!r}. Call that one to share its variables, "
+            "or choose another name.",
+        )
+
+
+class OpenedScopes(tf_scopes.ScopeCounts):
+    """Makes each scope that a call opens one of ours, and numbers them alike in every mode."""
+
+    def opening(self, scope: Any, source: Any, reuse: Any, default_name: str | None) -> None:
+        call = running.call
+        assert call is not None
+        vars(self).pop("get", None)
+        if isinstance(source, Scope):
+            names, inherited = source.names, source.given_reuse
+        else:
+            names, inherited = vars(source).setdefault("names", Names(call.store.graph)), source.reuse
+        Scope.adopt(scope, call.store, names, reuse or inherited)
+        if default_name is not None:
+            call.store.paths.note_numbered(source.folder + default_name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Numbers start again on each turn of a TensorFlow loop."""
+        call, frame = running.call, sys._getframe(1)
+        assert call is not None
+        sites, _, marks = follow(frame, call.frame)
+        if any(mark.role is Role.CONVERTED_LOOP for mark in marks):
+            raise loop_refusal(call, f"the numbered scope {name!r}", frame)
+        repetitions = call.passes.repetitions(call.store, marks, sites) if marks else []
+        if not repetitions:
+            vars(self)["get"] = super().get
+        count = super().get(name, default)
+        for repetition in repetitions:
+            count = self[name] = repetition.rewind(("scope", name), count)
+        return count

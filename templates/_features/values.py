@@ -1,0 +1,103 @@
+"""`Template.with_values`: calls a template with other values in place of its variables."""
+
+import gc
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat.roles import Role
+from .._compat.tf_tracing import unconverted
+from .._engine.call import Call, Plugin
+from .._engine.run import run
+from .._errors import listing, refusal
+from .._stack.frames import follow
+from .._stack.reach import Reach
+from .._state.entries import VariableEntry, spec_of
+from .._state.store import Store
+
+
+class Values(Plugin):
+    """Hands out the given values during one call, also in the templates that it calls."""
+
+    is_inherited = True
+
+    def __init__(self, values: dict[int, Any]) -> None:
+        self._values = values  # By the id of the variable.
+        self._outermost: Call | None = None
+        self.used: set[int] = set()
+
+    def start(self, call: Call) -> None:
+        self._outermost = self._outermost or call
+
+    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        if id(entry.value) not in self._values or not self._outermost:
+            return value
+        self.used.add(id(entry.value))
+        for mark in follow(sys._getframe(1), self._outermost.frame)[2]:
+            if mark.role is Role.FUNCTION and self._outermost.is_outside(mark.frame.f_locals["self"]):
+                raise call.refuse(
+                    f"with_values cannot replace {entry.path!r}: a tf.function inside the template would keep the "
+                    "replacement for good. Put tf.function around the template instead."
+                )
+        return self._values[id(entry.value)]
+
+
+def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]:
+    store: Store = template._store
+    if not store.built:
+        raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
+    named = store.named()
+    if unknown := [path for path in mapping if path not in named]:
+        raise refusal(
+            store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}"
+        )
+    values = {id(named[path].value): _checked(store, path, named[path], value) for path, value in mapping.items()}
+    entries = {path: named[path] for path in mapping}
+
+    @unconverted
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for path, entry in entries.items():
+            if _is_traced_in(entry):
+                raise _cannot_replace(store, path, entry)
+        plugin, around = Values(values), Reach([template.func])
+        result = run(template, template.func, args, kwargs, plugin)
+        for path, entry in entries.items():
+            # The function did not ask for it. That is fine, unless it has it some other way.
+            if id(entry.value) not in plugin.used and entry.value in around:
+                raise _cannot_replace(store, path, entry)
+        return result
+
+    return call
+
+
+def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:
+    if entry.is_kept or entry.part_of or _is_traced_in(entry):
+        raise _cannot_replace(store, path, entry)
+    wanted = spec_of(entry.value)
+    if not tf.is_tensor(value):
+        value = tf.convert_to_tensor(value, dtype_hint=wanted.dtype)
+    if not wanted.fits(value):
+        raise refusal(
+            store.name,
+            f"{path!r} is {wanted.text()} (from {entry.where}), but with_values got {spec_of(value).text()} for it. "
+            "Pass a value like the variable.",
+        )
+    return value
+
+
+def _is_traced_in(entry: VariableEntry) -> bool:
+    if entry.traced_in:
+        # A `tf.function` that was made for one call is garbage by now, and its graph with it.
+        gc.collect()
+    return bool(entry.traced_in)
+
+
+def _cannot_replace(store: Store, path: str, entry: VariableEntry) -> Exception:
+    return refusal(
+        store.name,
+        f"with_values cannot replace {path!r} (from {entry.where}): the function does not ask for it on each call, "
+        "as a captured or once(...) object, an inner tf.function or a partitioned variable holds it. "
+        "Make it, or the layer that has it, in the template's body.",
+    )

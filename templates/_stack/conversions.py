@@ -1,0 +1,61 @@
+"""Leads from a call in the code that AutoGraph generated back to the call that the user wrote."""
+
+import ast
+
+from .._compat import tf_tracing
+from .source import Source
+
+
+def before_conversion(
+    call: ast.Call, generated: Source, written: Source, conversion: tf_tracing.Conversion
+) -> ast.Call | None:
+    """The call that AutoGraph rewrote into `call`: in the same statement, to the same name."""
+    callee = _callee(call)
+    statement = next(node for node in generated.ancestors(call) if isinstance(node, ast.stmt))
+    original = _original_of(statement, written, conversion)
+    if callee is None or original is None:
+        return None
+    rank = _calls_to(callee, statement).index(call)
+    candidates = _calls_to(callee, original)
+    return candidates[min(rank, len(candidates) - 1)] if candidates else None
+
+
+def _original_of(statement: ast.stmt, written: Source, conversion: tf_tracing.Conversion) -> ast.AST | None:
+    code = conversion.code
+    if code.co_name == "<lambda>":
+        # AutoGraph converts a lambda only if its parameters tell it from its neighbours.
+        names = list(code.co_varnames[: code.co_argcount])
+        lambdas = (node for node in written.on_line[code.co_firstlineno] if isinstance(node, ast.Lambda))
+        return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
+    line, column = conversion.origins.get(statement.lineno, (0, 0))
+    nodes = [node for node in written.on_line[line] if vars(node)["col_offset"] <= column] or written.on_line[line]
+    return next(
+        (outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None
+    )
+
+
+def _calls_to(callee: str, node: ast.AST) -> list[ast.Call]:
+    """The calls to one name in a statement, without those in the statements under it."""
+    calls = [node] if isinstance(node, ast.Call) and _callee(node) == callee else []
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            calls += _calls_to(callee, child)
+    return calls
+
+
+def _callee(call: ast.Call) -> str | None:
+    """The last name of what is called; None for AutoGraph's own operators."""
+    function = call.func
+    if _operator(call) == "converted_call":
+        function = call.args[0]
+    elif _operator(call):
+        return None
+    while isinstance(function, ast.Call) and _operator(function) == "ld":
+        function = function.args[0]
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def _operator(call: ast.Call) -> str | None:
+    function = call.func
+    is_operator = isinstance(function, ast.Attribute) and getattr(function.value, "id", None) == "ag__"
+    return vars(function)["attr"] if is_operator else None

@@ -1,0 +1,1 @@
+"""What a template has recorded, its paths, and the saved values that wait for them."""

@@ -1,0 +1,144 @@
+"""What a template records of each thing that it makes, and the keys that it finds them by."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from .._compat import tf_variables
+from .._compat.keras_layers import Settings, Weight
+
+
+class Place(NamedTuple):
+    """Where in the program a request is made."""
+
+    sites: tuple[str, ...]  # The module and the text of each call on the way, innermost first.
+    folder: str  # The variable scope, relative to the template.
+    name: str | None
+    labels: tuple[str, ...] = ()  # The names of the layers that ask.
+    from_outside: bool = False  # Whether an object that is older than the call asks.
+
+
+class Key(NamedTuple):
+    """Tells a request from every other in the same call, and is the same on every call."""
+
+    place: Place
+    passes: Hashable  # How often the call had passed the place before.
+    keepers: tuple[int, ...] = ()  # The ids of the outside objects that ask, for as long as one may keep it.
+
+
+class Spec(NamedTuple):
+    """A shape and a dtype, in any form that TensorFlow takes. None fits everything."""
+
+    shape: Any
+    dtype: Any
+
+    def fits(self, value: Any) -> bool:
+        same_dtype = self.dtype is None or tf.as_dtype(self.dtype).base_dtype == tf.as_dtype(value.dtype).base_dtype
+        return bool(same_dtype and tf.TensorShape(value.shape).is_compatible_with(self.shape))
+
+    def text(self, otherwise: Any = None) -> str:
+        """For a message. What it leaves open is taken from `otherwise`."""
+        shape = otherwise.shape if self.shape is None and otherwise is not None else self.shape
+        return f"{tf.as_dtype(self.dtype or otherwise.dtype).base_dtype.name} {tf.TensorShape(shape)}"
+
+
+def spec_of(value: Any) -> Spec:
+    return Spec(value.shape, tf.as_dtype(value.dtype).base_dtype)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Entry:
+    """Something that a template has made or called."""
+
+    where: str  # The user's file and line, for messages.
+    path: str = ""  # Empty if the template does not list it.
+    making_call: object = None  # The call that made it, while that call runs.
+    is_kept: bool = False  # Whether an outside or `once` object holds it, and so will not ask for it again.
+    keeper: Callable[[], Any] | None = None  # Gives that outside object.
+    pinned: tuple[Any, ...] = ()  # Objects whose ids are in its key, and must not go to others.
+
+    def set_path(self, path: str) -> None:
+        self.path = path
+
+    def end_making(self) -> None:
+        self.making_call = None
+
+    def set_kept(self, is_kept: bool, keeper: object = None, pinned: tuple[Any, ...] = ()) -> None:
+        self.is_kept, self.pinned = is_kept, pinned
+        if keeper is not None:
+            self.keeper = weakref.ref(keeper) if hasattr(type(keeper), "__weakref__") else lambda: keeper
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ObjectEntry(Entry):
+    """What `once` keeps. The variables in it have entries of their own."""
+
+    value: Any
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class VariableEntry(Entry):
+    """A variable."""
+
+    value: Any = None  # None until it has been created.
+    asked: Any = None  # A request that has been checked. Repeats of it need no further check.
+    is_local: bool = False  # Whether it is in TF1's collection of local variables.
+    regularizer: Callable[[Any], Any] | None = None
+    weight: Weight | None = None  # What the Keras layer that keeps it says of it.
+    part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
+    folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
+    first_layer: weakref.ref[Any] | None = None  # The inline layer that made it, until a second has got it.
+    traced_in: weakref.WeakSet[Any] | None = None  # Inner `tf.function`s whose graphs hold it.
+    restored_at: int | None = None  # When the `load` or restore that gave it a value was asked for.
+
+    @property
+    def settings(self) -> Settings:
+        if self.weight and self.is_kept:
+            return self.weight.settings()
+        return Settings(self.value.trainable, self.value.constraint, self.regularizer)
+
+    def set_variable(self, variable: tf.Variable, collections: Any = None) -> None:
+        self.value, self.is_local = variable, tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (collections or ())
+
+    def remember(self, asked: Any) -> None:
+        self.asked = asked
+
+    def set_regularizer(self, regularizer: Callable[[Any], Any]) -> None:
+        self.regularizer = regularizer
+
+    def set_first_layer(self, layer: object) -> None:
+        self.first_layer = None if layer is None else weakref.ref(layer)
+
+    def follow(self, weight: Weight) -> None:
+        """Takes over what Keras decided about the variable after it was created."""
+        settings = weight.settings()
+        if self.is_kept:
+            self.weight = weight if self.path else None
+        else:
+            self.regularizer = settings.regularizer
+        trainable = self.value.trainable if self.is_kept else settings.trainable
+        tf_variables.amend_variable(self.value, trainable, settings.constraint)
+
+    def note_traced_in(self, function: Any) -> None:
+        if self.traced_in is None:
+            self.traced_in = weakref.WeakSet()
+        self.traced_in.add(function)
+
+    def overwrite(self, value: Any) -> None:
+        """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""
+        with tf.init_scope():
+            assignment = type(self.value).assign(self.value, value)
+            if not tf.executing_eagerly():
+                tf_variables.set_initializer(self.value, assignment)
+
+    def is_behind(self, moment: int) -> bool:
+        """Whether no `load` or restore has set the variable at that moment or since."""
+        return tf_variables.restored_at(self.value) < moment
+
+    def mark_restored(self, moment: int) -> None:
+        self.restored_at = moment
+        if self.value is not None:
+            tf_variables.mark_restored(self.value, moment)

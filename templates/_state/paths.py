@@ -1,0 +1,90 @@
+"""Gives each of a template's members a path, and checks automatic numbers against saved ones."""
+
+import collections
+import itertools
+import re
+import weakref
+from collections.abc import Iterable, Iterator
+
+from .._errors import listing, refusal
+
+_NUMBERED = re.compile(r"(.+)_\d+")
+
+
+class Paths:
+    """The paths that are in use in one template."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._next_number: dict[str, int] = {}
+        self._folders: dict[int, str] = {}  # By the id of the layer or object that has the folder.
+        self.numbered: set[str] = set()  # Paths that get "_1", "_2"... by order of arrival.
+
+    def take(self, path: str) -> str:
+        self._taken.update(_with_folders(path))
+        return path
+
+    def next_free(self, base: str) -> str:
+        for number in itertools.count(self._next_number.get(base, 0)):
+            path = f"{base}_{number}" if number else base
+            if path not in self._taken:
+                self._next_number[base] = number
+                break
+        return path
+
+    def note_numbered(self, *bases: str) -> None:
+        self.numbered.update(bases)
+
+    def take_numbered(self, base: str) -> str:
+        self.numbered.add(base)
+        return self.take(self.next_free(base))
+
+    def folder_of(self, owner: object) -> str | None:
+        return self._folders.get(id(owner))
+
+    def choose_folder(self, owner: object, base: str) -> str:
+        """The folder of an object's variables: the one that it has, or else `base` with the next free number."""
+        return self.folder_of(owner) or self.give_folder(owner, self.take_numbered(base) + "/")
+
+    def give_folder(self, owner: object, folder: str) -> str:
+        self._folders[id(owner)] = folder
+        if hasattr(type(owner), "__weakref__"):  # Any other is a `once` object, which lives as long as its path.
+            weakref.finalize(owner, self._folders.pop, id(owner), None)
+        return folder
+
+    def keep_only(self, paths: Iterable[str]) -> None:
+        self._taken = {folder for path in paths for folder in _with_folders(path)}
+        self._next_number.clear()
+        for owner, folder in self._folders.copy().items():
+            if folder[:-1] not in self._taken:
+                self._folders.pop(owner, None)
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._taken
+
+    def check_numbering(self, template_name: str, ours: Iterable[str], saved: Iterable[str]) -> None:
+        """Refuses saved values if a number may mean another thing here than it did there."""
+        here, there = self._families(ours), self._families(saved)
+        for base in sorted(here.keys() & there.keys()):
+            if here[base] != there[base]:
+                raise refusal(
+                    template_name,
+                    f"the saved state has\n{listing(sorted(there[base]))}\nbut this template made\n"
+                    f"{listing(sorted(here[base]))}\nThese are numbered in the order they are made, so one could get "
+                    "another's values. Give each a name of its own (name=...), or make the first call take "
+                    "the branches that it took before saving, as build(...) can.",
+                )
+
+    def _families(self, paths: Iterable[str]) -> dict[str, set[str]]:
+        families = collections.defaultdict(set)
+        for folder in {folder for path in paths for folder in _with_folders(path)}:
+            match = _NUMBERED.fullmatch(folder)
+            if folder in self.numbered:
+                families[folder].add(folder)
+            elif match and match[1] in self.numbered:
+                families[match[1]].add(folder)
+        return families
+
+
+def _with_folders(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("/"), "{}/{}".format)

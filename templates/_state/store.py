@@ -1,0 +1,221 @@
+"""All that one template has recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from .._compat.tf_scopes import ScopeBase
+from .._stack.reach import Opaque
+from .entries import Entry, Key, ObjectEntry, Place, VariableEntry, spec_of
+from .paths import Paths
+from .published import Names, Published
+from .waiting import Waiting
+
+T = TypeVar("T")
+
+
+class HasStore(Opaque):
+    """A template, as the layers below `Template` see it."""
+
+    _store: Store
+    _func: Any
+
+    def _reachable_parts(self) -> list[Any]:
+        return [self._func, self._store]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ChildEntry(Entry):
+    """A template that another calls or makes."""
+
+    store: Store
+    template: Any = None  # None for one that the parent makes anew on each call: only its store lasts.
+
+    def folder_under(self, prefix: str) -> str:
+        """Where the child's own paths start. One with an empty name has no folder."""
+        return f"{prefix}{self.path}/" if self.path else prefix
+
+
+class Store(Opaque):
+    """One template's records. Loop over copies of its dicts: other threads and the garbage collector change them."""
+
+    additions = 0  # Counts what all stores have listed, so that a watcher can tell at once that nothing is new.
+    scope: ScopeBase  # The template's variable scope, once it has been opened.
+    names: Names  # The tables that the scope's names are in.
+
+    def __init__(self, name: str, allow_new: bool = False, custom_getter: Any = None, unique_name: Any = None) -> None:
+        self.name, self.allow_new, self.custom_getter, self.unique_name = name, allow_new, custom_getter, unique_name
+        self.graph: tf.Graph | None = None  # The v1 graph that has the variables; None if they are eager.
+        self.is_inner = False  # Whether a parent makes the template anew on each call, and hands it this store.
+        self.lock = threading.RLock()  # Held while something is made, never for a whole call.
+
+        self.built = False  # Whether a first call has succeeded.
+        self.first_calls: set[object] = set()  # Those that are running.
+        self._has_failed = False  # Whether one has failed.
+        self.left_over: list[VariableEntry] = []  # What it made, and the function still holds.
+
+        self.by_name: dict[str, VariableEntry] = {}  # What `get_variable` made, by full name.
+        self.by_place: dict[Key, Entry] = {}  # All else that it made.
+        self.members: dict[str, Entry] = {}  # What the template lists, by path.
+        self.children: dict[Store, ChildEntry] = {}  # The members that are templates.
+        self.module_view: list[Any] = []  # The members in the form in which a parent `tf.Module` finds them.
+        self.objects: list[ObjectEntry] = []  # What `once` keeps.
+        # For each inner `tf.function`: the sites of its first trace, and the call's counts then.
+        self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.skippable: dict[Place, int] = {}  # Places that one call passed under several branches, and how often.
+
+        self.paths = Paths()  # The paths in use.
+        self.published = Published()  # What it has put in TF1's collections.
+        self.waiting = Waiting()  # Saved values for variables that are yet to be made.
+        self.plugins: tuple[Any, ...] = ()  # The features that take part in every call.
+        self._parts: dict[Any, Any] = {}  # The features' own state.
+
+    def part(self, cls: Callable[[Store], T]) -> T:
+        """A feature's state for this template: the one instance of `cls`, made on first use."""
+        return self._parts[cls] if cls in self._parts else self._parts.setdefault(cls, cls(self))
+
+    def attach(self, plugin: object) -> None:
+        self.plugins = tuple(dict.fromkeys([*self.plugins, plugin]))
+
+    def _reachable_parts(self) -> list[Any]:
+        return [entry.value for entry in self.objects]
+
+    @property
+    def has_scope(self) -> bool:
+        return "scope" in vars(self)
+
+    def set_scope(self, scope: ScopeBase, names: Names) -> None:
+        self.scope, self.names, self.graph = scope, names, names.graph
+
+    def set_options(self, allow_new: bool, custom_getter: Any) -> None:
+        self.allow_new, self.custom_getter = allow_new, custom_getter
+
+    def mark_inner(self) -> None:
+        self.is_inner = True
+
+    def first_trace_of(self, function: Any, sites: list[str]) -> tuple[list[str], dict[Hashable, int]]:
+        return self._functions.setdefault(function, (sites, {}))
+
+    def note_skippable(self, place: Place, passes: int) -> None:
+        self.skippable[place] = max(passes, self.skippable.get(place, 0))
+
+    def record(self, key: Key | str, entry: Any) -> Any:
+        """Records an entry under a key or a full name, unless another has that. Returns the one that has it."""
+        if isinstance(entry, ObjectEntry):
+            self.objects.append(entry)
+        return self.by_name.setdefault(key, entry) if isinstance(key, str) else self.by_place.setdefault(key, entry)
+
+    def forget(self, key: Key) -> None:
+        self.by_place.pop(key, None)
+
+    def take_path(self, path: str) -> str:
+        return self.paths.take_numbered(path) if path in self.members else self.paths.take(path)
+
+    def add(self, entry: Entry) -> None:
+        """Lists an entry under its path, and gives it what was saved for that path."""
+        self._show(entry)
+        if not isinstance(entry, VariableEntry):
+            for offer, folder in self.waiting.offers:
+                offer.member_added(entry, folder)
+        elif self.waiting.offers:
+            if entry.restored_at is None and (value := self.waiting.take(entry, spec_of(entry.value))) is not None:
+                entry.overwrite(value)
+            if entry.restored_at is not None and entry.is_behind(entry.restored_at):
+                # The call may update it, so nothing saved earlier, or the same again, may come after this.
+                entry.mark_restored(entry.restored_at)
+        if self.built:
+            self.make_final([entry])
+
+    def _show(self, entry: Entry) -> None:
+        self.members[entry.path] = entry
+        Store.additions += 1
+        if isinstance(entry, ChildEntry):
+            self.children[entry.store] = entry
+            self.module_view.append(entry.template or entry.store.module_view)
+        elif isinstance(entry, VariableEntry):
+            self.module_view.append(entry.value)
+
+    def variables(self, prefix: str = "", visited: set[int] | None = None) -> Iterator[tuple[str, VariableEntry]]:
+        """Each variable of this template and those under it, once, with its path."""
+        visited = {id(self)} if visited is None else visited
+        for path, entry in self.members.copy().items():
+            if isinstance(entry, VariableEntry) and id(entry.value) not in visited:
+                visited.add(id(entry.value))
+                yield prefix + path, entry
+            elif isinstance(entry, ChildEntry) and id(entry.store) not in visited:
+                visited.add(id(entry.store))
+                yield from entry.store.variables(entry.folder_under(prefix), visited)
+
+    def named(self) -> dict[str, VariableEntry]:
+        """The variables by path. After a failed first call there are none."""
+        named: dict[str, VariableEntry] = {}
+        for path, entry in self.variables() if self.built or self.first_calls or not self._has_failed else ():
+            # A shared child's folder may have a name that `get_variable` uses too.
+            while path in named:
+                path += "_"
+            named[path] = entry
+        return named
+
+    def begin_first_call(self, call: object) -> None:
+        self.first_calls.add(call)
+
+    def end_first_call(self, call: object) -> None:
+        self.first_calls.discard(call)
+
+    def commit(self, is_held: Callable[[Any], bool] = lambda _: False) -> None:
+        """Makes the template built, unless saved values do not fit. Lists what a failed call left, if it is held."""
+        for entry in self.left_over:
+            if is_held(entry.value):
+                entry.set_path(self.take_path(entry.path))
+                self.add(entry)
+        self.left_over = []
+        for offer, _ in self.waiting.offers:
+            offer.first_call_ends(self.waiting)
+        self.built = True
+
+    def make_final(self, entries: list[Entry]) -> None:
+        """Tells the offers that these members will not be undone, nor those of the inner templates among them."""
+        for entry in entries:
+            if isinstance(entry, ChildEntry) and entry.template is None and entry.store.built:
+                entry.store.make_final(list(entry.store.members.values()))
+        for offer, _ in self.waiting.offers:
+            offer.members_final(entries)
+
+    def roll_back(self, is_held: Callable[[Any], bool] = lambda _: False) -> None:
+        """Undoes a failed first call. An outside object has built for good, so what it keeps stays."""
+        variables = (entry for entry in self.members.values() if isinstance(entry, VariableEntry))
+        self.left_over += [entry for entry in variables if not entry.is_kept and is_held(entry.value)]
+        self.built, self._has_failed = False, True
+        self.skippable.clear()
+        self._functions.clear()
+        self.discard(lambda entry: entry.keeper is None)
+
+    def discard(self, is_unwanted: Callable[[Entry], bool]) -> None:
+        """Forgets entries, as if they had not been made."""
+        entries = {*self.members.values(), *self.by_name.values(), *self.by_place.values()}
+        dropped = set(filter(is_unwanted, entries))
+        tables: list[dict[Any, Any]] = [self.by_name, self.by_place]
+        for table in tables:
+            for key, entry in table.copy().items():
+                if entry in dropped:
+                    table.pop(key, None)
+        for entry in dropped:
+            if isinstance(entry, ChildEntry) and entry.template is None and entry.store.has_scope:
+                entry.store.roll_back()
+                entry.store.names.release(entry.store.scope.name)
+            for offer, _ in self.waiting.offers if entry.path else ():
+                offer.member_dropped(entry)
+        self.published.keep_only([entry.value for entry in entries - dropped if isinstance(entry, VariableEntry)])
+        self.objects = [entry for entry in self.objects if entry not in dropped]
+        members = [entry for entry in self.members.values() if entry not in dropped]
+        for view in (self.members, self.children, self.module_view):
+            view.clear()
+        for entry in members:
+            self._show(entry)
+        self.paths.keep_only(self.members)

@@ -1,0 +1,105 @@
+"""Files that an earlier version wrote still open.
+
+Never replace one. For a new format add files: `PYTHONPATH=tests python tests/features/test_golden.py NAME...`
+writes those named, and should run on the oldest TensorFlow that can write them.
+"""
+
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import stored_models
+import tensorflow as tf
+from stored_models import DecoratedCall, HeldTemplate, Holder, X, every_kind, regularized, tf1_style
+from support import KERAS_3, ROOT, TF_VERSION, assert_close, both_modes, keras, v1
+
+from templates import as_layer, make_template, template, wrap_cell
+
+GOLDEN = ROOT / "tests" / "golden"
+KERAS = "keras3" if KERAS_3 else "keras2"
+
+
+def expected(name):
+    return [np.array(output) for output in json.loads((GOLDEN / f"{name}.json").read_text())]
+
+
+def keras_model():
+    return keras.Sequential([keras.Input([3]), as_layer(template(regularized)), DecoratedCall(), HeldTemplate()])
+
+
+def outputs_of(pickled):
+    return [pickled["parent"](X), pickled["holder"].forward(X), pickled["compiled"](X), pickled["cell"](X, X)[0]]
+
+
+@both_modes
+@pytest.mark.parametrize("name", ["checkpoint", "tensorflows_checkpoint"])
+def test_checkpoint(name, mode):
+    model = template(every_kind) if name == "checkpoint" else make_template("m", tf1_style, make=make_template)
+    status = tf.train.Checkpoint(m=model).read(str(GOLDEN / name))
+    assert_close([mode(model)(X)], expected(name))
+    status.assert_consumed()
+
+
+def test_name_based_checkpoint():
+    model = make_template("m", tf1_style, make=make_template)
+    model.load(GOLDEN / "name_based")
+    assert_close([model(X)], expected("name_based"))
+
+
+def test_saved_model():
+    loaded = tf.saved_model.load(str(GOLDEN / "saved_model"))
+    assert_close([loaded.serve(X)], expected("saved_model"))
+
+
+@both_modes
+def test_pickle(mode):
+    assert_close(mode(outputs_of)(pickle.loads((GOLDEN / "templates.pickle").read_bytes())), expected("pickle"))
+
+
+@pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .keras format")
+def test_keras_files():
+    fresh = keras_model()
+    fresh.load_weights(GOLDEN / f"{KERAS}.weights.h5")
+    for model in (fresh, keras.models.load_model(GOLDEN / f"{KERAS}.keras")):
+        assert_close([model(X)], expected(KERAS))
+
+
+def write(name):
+    path = str(GOLDEN / name)
+    if name in ("checkpoint", "tensorflows_checkpoint"):
+        model = (
+            template(every_kind) if name == "checkpoint" else v1.make_template("m", tf1_style, make=v1.make_template)
+        )
+        outputs = [model(X)]
+        tf.train.Checkpoint(m=model).write(path)
+    elif name == "name_based":
+        x = X.numpy()
+        with tf.Graph().as_default(), v1.Session() as session:
+            y = v1.make_template("m", tf1_style, make=v1.make_template)(tf.constant(x))
+            session.run(v1.global_variables_initializer())
+            v1.train.Saver().save(session, path, write_meta_graph=False, write_state=False)
+            outputs = [session.run(y)]
+    elif name == "saved_model":
+        module = tf.Module()
+        module.model = template(every_kind)
+        module.serve = tf.function(module.model, input_signature=[tf.TensorSpec([None, 3])])
+        outputs = [module.serve(X)]
+        tf.saved_model.save(module, path)
+    elif name == "pickle":
+        compiled, cell = template(compile=True)(stored_models.inner), wrap_cell(stored_models.step, state_size=3)
+        pickled = {"parent": stored_models.parent, "holder": Holder(), "compiled": compiled, "cell": cell}
+        outputs = outputs_of(pickled)
+        (GOLDEN / "templates.pickle").write_bytes(pickle.dumps(pickled))
+    else:
+        model = keras_model()
+        outputs = [model(X)]
+        model.save(f"{path}.keras")
+        model.save_weights(f"{path}.weights.h5")
+    (GOLDEN / f"{name}.json").write_text(json.dumps([np.asarray(output).tolist() for output in outputs]) + "\n")
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        write(argument)
