@@ -3,6 +3,7 @@
 from ._compat import versions as _versions
 
 with _versions.explaining_moved_names():
+    from . import _self_check  # noqa: F401
     from ._cells import wrap_cell
     from ._decorators import make_template, template
     from ._errors import TemplateError

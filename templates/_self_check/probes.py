@@ -1,0 +1,268 @@
+"""Small programs with known results. Each goes wrong if something that `_compat` knows by name has changed."""
+
+import random
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import keras_layers, keras_state, roles, tf_graphs
+from .._decorators import template
+from .._errors import TemplateError
+from .._inside import get_variable, scratch
+
+# The package's own frames are not call sites. Under this name, the frames of this module count as a user's.
+sys.modules["templates_self_check"] = sys.modules[__name__]  # AutoGraph finds source through this table.
+__name__ = "templates_self_check"
+
+Probe = Callable[[], bool]
+PROBES: dict[str, Probe] = {}
+keras, v1 = tf.keras, tf.compat.v1
+KERAS = keras.backend.backend() == "tensorflow"
+KERAS_3, KERAS_2 = KERAS and hasattr(keras, "ops"), not hasattr(keras, "ops")
+
+
+def probe(name: str, applies: bool = True) -> Callable[[Probe], Probe]:
+    return lambda function: PROBES.setdefault(name, function) if applies else function
+
+
+def fresh(function: Callable[..., Any], **options: Any) -> Any:
+    return template("probe", **options)(function)
+
+
+def paths(function: Callable[[], Any]) -> list[str]:
+    """The paths of a template of `function` after two calls."""
+    model = fresh(function)
+    model(), model()
+    return list(model.named_variables)
+
+
+def refuses(words: str, function: Callable[..., Any], *args: Any) -> bool:
+    try:
+        function(*args)
+    except TemplateError as error:
+        return words in str(error)
+    return False
+
+
+def one(*_: Any) -> Any:
+    return tf.Variable(1.0) + 0.0
+
+
+@probe("tf.while_loop")
+def while_loop() -> bool:
+    return len(paths(lambda: tf.while_loop(lambda x: x < 4.0, lambda x: [x + one() + one()], [0.0]))) == 2
+
+
+@probe("AutoGraph's loops")
+def converted_loops() -> bool:
+    def loop(make: Any) -> None:
+        while False if make else tf.constant(False):
+            one()
+        for _ in make(2):
+            one()
+
+    kinds = (None, tf.ones, tf.range, tf.data.Dataset.range)
+    return all(refuses("loop over tensors", fresh(loop).build, make) for make in kinds)
+
+
+@probe("tf.cond and other branches")
+def branches() -> bool:
+    def branch(flag: Any, kind: str) -> Any:
+        if flag if kind == "if" else False:
+            one()
+        _ = kind == "else" and (one() if flag else 0.0)
+        _ = kind == "and" and (flag and one() > 0)
+        _ = kind == "or" and (~flag or one() > 0)
+        _ = kind == "cond" and tf.cond(flag, one, lambda: 0.0)
+        _ = kind == "switch" and tf.switch_case(tf.cast(flag, tf.int32), [lambda: 0.0, one])
+
+    def notices_a_skipped_turn(kind: str) -> bool:
+        model, flags = fresh(lambda flags: [branch(flag, kind) for flag in flags]), tf.unstack([False, True])
+        model.build(flags)
+        return refuses("cannot tell which", model, flags)
+
+    return all(map(notices_a_skipped_turn, ("if", "else", "and", "or", "cond", "switch")))
+
+
+@probe("a tf.function inside a template")
+def inner_function() -> bool:
+    # The first call traces twice, since the initial value is an input. Each of the others traces once.
+    inner = tf.function(lambda x, _: tf.Variable(x) + 0.0, autograph=False)
+    return len(paths(lambda: (inner(tf.ones([]), 1), inner(1.0, 2), inner.get_concrete_function(1.0, 3)))) == 1
+
+
+@probe("tf.recompute_grad")
+def recomputation() -> bool:
+    return refuses("recompute_grad", fresh(lambda: tf.recompute_grad(one)(tf.ones(1))))
+
+
+@probe("the global random generator")
+def global_generator() -> bool:
+    # Only the name: a call would make the process's generator.
+    function = tf.random.get_global_generator
+    return roles.role_of(function.__globals__["__name__"], function.__code__.co_name) is roles.Role.BOOKKEEPING
+
+
+@probe("AutoGraph's conversion")
+def conversion() -> bool:
+    def choose(x: Any) -> Any:
+        return x * tf.Variable(2.0) if x > 0 else x * tf.Variable(3.0)
+
+    model, data = fresh(choose), tf.data.Dataset.from_tensors(1.0)
+    traced = tf.function(model, input_signature=[tf.TensorSpec([])])
+    results = [traced(-1.0), model(-1.0), model(1.0)]
+    data.map(model), data.map(lambda x: model(x))
+    return list(map(float, results)) == [-3, -3, 2] and len(model.variables) == 2
+
+
+@probe("creating variables in a trace")
+def creation() -> bool:
+    def count(x: Any) -> Any:
+        with scratch():
+            temporary = tf.Variable(x)
+        return tf.Variable(x).assign_add(1.0) + temporary.assign_add(1.0)
+
+    step = tf.function(fresh(count), autograph=False)
+    return [float(step(tf.constant(x))) for x in (1.0, 10.0)] == [4, 14]
+
+
+@probe("variable scopes")
+def variable_scopes() -> bool:
+    def scoped() -> None:
+        for name, reuse in ((None, None), (None, None), ("a", None), ("a", True)):
+            with v1.variable_scope(name, "a_block", reuse=reuse) as scope:
+                get_variable("w", [], initializer=tf.ones_initializer())
+        with v1.variable_scope(scope):
+            tf.Variable(1.0, name="b")
+
+    return paths(scoped) == ["a_block/w", "a_block_1/w", "a/w", "a/b"]
+
+
+@probe("checkpoints")
+def checkpoints() -> bool:
+    saved, early, late = fresh(one), fresh(one), fresh(one)
+    saved(), early(), saved.variables[0].assign(5.0)
+    with tempfile.TemporaryDirectory() as folder:
+        file = tf.train.Checkpoint(model=saved).write(f"{folder}/saved")
+        for model in (early, late):
+            tf.train.Checkpoint(model=model).read(file).expect_partial()
+        is_kept = refuses("are waiting", tf.train.Checkpoint(model=late).write, f"{folder}/unbuilt")
+        return is_kept and float(early()) == float(late()) == 5
+
+
+@probe("compile=True")
+def direct_call() -> bool:
+    model, x = fresh(lambda x, y: x * one() - y, compile=True), tf.constant(3.0)
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        sees_strategy = tf_graphs.plain_eager_device() is None
+    results = [model(x, x + 1), model(x, x - 2)]
+    with tf.GradientTape() as tape:
+        y = model(x, x)
+    return sees_strategy and list(map(float, results + tape.gradient(y, model.variables))) == [-1, 2, 3]
+
+
+class Scale(keras.layers.Layer):  # type: ignore[name-defined]
+    """A layer with a regularized weight that starts at 2, and a loss of its own."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name=name, dtype="float32")
+
+    def build(self, shape: Any) -> None:
+        self.w = self.add_weight(name="w", shape=(), initializer="ones", regularizer=keras.regularizers.L2(1.5))
+        self.w.assign(2.0)
+
+    def call(self, x: Any) -> Any:
+        self.add_loss(tf.reduce_sum(x))
+        return x * self.w
+
+
+class Host(keras.layers.Layer):  # type: ignore[name-defined]
+    """A layer that calls a function, by default a template."""
+
+    def __init__(self, function: Any = None, **options: Any) -> None:
+        super().__init__(**{**options, "dtype": "float32"})
+        self.function = function or fresh(lambda x: Scale()(x))
+
+    def call(self, x: Any, training: Any = None) -> Any:
+        return self.function(x)
+
+
+@probe("Keras's names and classes", KERAS)
+def names() -> bool:
+    kinds = [keras_layers.kind_of(cls) for cls in (keras.metrics.Mean, keras.optimizers.SGD)]
+    found = paths(lambda: [Scale(name)(tf.ones(1)) for name in (None, None, "scale_70")])
+    return found == ["scale/w", "scale_1/w", "scale_70/w"] and kinds == ["layer", "optimizer"]
+
+
+@probe("Keras's weights and losses", KERAS)
+def weights() -> bool:
+    model = fresh(lambda: Scale()(tf.ones(1)))
+    in_graph = model.clone()
+    model(), model.variables[0].assign(5.0)
+    with tf.Graph().as_default():
+        in_graph()
+        is_right_in_graph = len(in_graph.losses) == 2
+    return float(model()[0]) == 5 and list(map(float, model.losses)) == [37.5, 1] and is_right_in_graph
+
+
+@probe("a template in a Keras layer", KERAS)
+def hosting() -> bool:
+    host, x, seen = Host(), tf.ones([1, 1]), {}
+    model = keras.Model(inputs := keras.Input([1], dtype="float32"), host(inputs))
+    Host(lambda x: seen.update(keras_state.training_argument(host.call)) or x)(x, training=True)
+    is_right = float(model(x)[0, 0]) == 2 and sorted(map(float, model.losses)) == [1, 6]
+    is_right = is_right and len(model.trainable_weights) == 1 and seen == {"training": True}
+    return is_right and (KERAS_2 or refuses("stateless_call", model.stateless_call, [1.0], [], x))
+
+
+@probe("Keras's models inside a template", KERAS)
+def inner_model() -> bool:
+    def run() -> None:
+        outer: Host = Host(lambda x: outer.inner(x) * tf.cast(one(), x.dtype))
+        outer.inner = Scale()
+        keras.Sequential([outer])(tf.ones([1, 1]))
+
+    return sorted(paths(run)) == ["sequential/host/Variable", "sequential/host/scale/w"]
+
+
+@probe("Keras's global seed", KERAS_3)
+def global_seed() -> bool:
+    state = random.getstate()  # Keras draws this thread's first seed from it.
+    try:
+        return paths(lambda: keras.random.normal([1])) == []
+    finally:
+        random.setstate(state)
+
+
+@probe("Keras's stateful RNNs", KERAS_2)
+def rnn_state() -> bool:
+    options = {"stateful": True, "use_bias": False, "kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    model = fresh(lambda: keras.layers.SimpleRNN(1, **options).build(tf.TensorShape([1, 1, 1])))
+    model()
+    return (len(model.trainable_variables), len(model.variables)) == (2, 3)
+
+
+@probe("Keras's files", KERAS and hasattr(keras.Model, "get_build_config"))
+def files() -> bool:
+    class Saved(keras.Model):  # type: ignore[name-defined]
+        """A model that Keras loads without calling it, since it has a `build`."""
+
+        def build(self, shape: Any) -> None:
+            child = fresh(lambda x: x * one())
+            self.host = Host(fresh(lambda y: child(y)))
+            self.host.build(shape)
+
+        def call(self, x: Any) -> Any:
+            return self.host(x)
+
+    model, x = Saved(dtype="float32"), tf.ones([1, 1])
+    model(x), model.weights[0].assign(5.0)
+    if KERAS_2 and "build_config" not in keras.utils.serialize_keras_object(model):
+        return True  # After `disable_v2_behavior()`, Keras 2 cannot load such a model's weights, with or without us.
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.keras")
+        loaded = keras.models.load_model(f"{folder}/model.keras", {"Saved": Saved})
+    return len(loaded.weights) == 1 and float(loaded(x)[0, 0]) == 5
