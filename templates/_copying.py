@@ -9,10 +9,10 @@ from typing import Any
 from ._errors import refusal
 from ._features import pickling
 from ._features.stand_ins import StandIns, positions_of_children
-from ._stack.reach import CODE, Reach
+from ._stack.reach import Reach, owned_by
 from ._state.store import Store
 
-_FORMAT = 1
+_FORMAT = 2
 lost_regularizer = pickling.lost_regularizer
 
 
@@ -22,7 +22,7 @@ def reduce(template: Any) -> tuple[Any, ...]:
         "function": _portable(template.func),
         "attributes": {name: getattr(template, name) for name in template._COPIED},
         "is_method": "_method" in vars(template),
-        "store": pickling.state_of(template._store, Reach([template.func], without=CODE), Reach([template.func])),
+        "store": pickling.state_of(template._store, owned_by(template.func), Reach([template.func])),
         "stand_ins": positions_of_children(template),
     }
     return blank, (type(template), template.name), state
@@ -43,7 +43,7 @@ def restore(template: Any, state: dict[str, Any]) -> None:
     if state["is_method"]:
         method = getattr(template.func, "func", template.func)
         vars(template)["_method"] = (method.__func__, id(method.__self__))
-    pickling.fill(store, state["store"])
+    pickling.fill(store, state["store"], has_turns=state["format"] > 1)
     if state["stand_ins"]:
         store.attach(StandIns(template.func, store.name, state["stand_ins"]))
 

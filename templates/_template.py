@@ -21,7 +21,7 @@ from ._features import checkpoints, keras_saving, loading, summary, values
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
 from ._stack.sites import remember_source
-from ._state.store import HasStore, Store
+from ._state.store import HasStore, ModuleView, Store
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -57,7 +57,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         self._attach(tf_tracing.with_own_traces(func), store_for(store, instance))
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
-        self._start_module(store.name, store.module_view)
+        self._start_module(store.name, ModuleView(store))
         # Not as attributes, since `tf.Module` would track the function.
         self.__dict__.update(
             _func=func, _store=store, __name__=getattr(func, "__name__", store.name), __doc__=func.__doc__

@@ -1,8 +1,9 @@
-"""Python 3.10 has no columns in its bytecode, so its call instructions are matched to the source by their order."""
+"""Matches instructions with calls in the source. Python 3.10 has no columns, so there it goes by their order."""
 
 import ast
 import collections
 import dis
+import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -19,6 +20,20 @@ ANONYMOUS = {
 
 def is_call(instruction: dis.Instruction) -> bool:
     return instruction.opname.startswith(("CALL", "PRECALL")) and "INTRINSIC" not in instruction.opname
+
+
+def runs_call(instruction: dis.Instruction, node: ast.AST) -> bool:
+    """Python 3.14 runs `tuple(generator)` and its kin as a loop, with no call instruction."""
+    if instruction.opname == "FOR_ITER" and isinstance(node, ast.Call):
+        is_inlined = getattr(node.func, "id", "") in ("tuple", "list", "set", "frozenset", "all", "any")
+        return sys.version_info >= (3, 14) and is_inlined and [*map(type, node.args)] == [ast.GeneratorExp]
+    return is_call(instruction)
+
+
+def lacks_columns(instruction: dis.Instruction) -> bool:
+    """As under `python -X no_debug_ranges`."""
+    positions = getattr(instruction, "positions", None)
+    return is_call(instruction) and positions is not None and positions.end_col_offset is None
 
 
 def locate_without_columns(code: CodeType, candidates: list[ast.AST]) -> dict[int, list[ast.AST]]:

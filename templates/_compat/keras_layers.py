@@ -230,5 +230,22 @@ def module_attributes(module: tf.Module) -> list[Any]:
     return tf.nest.flatten([value for name, value in vars(module).items() if not name.startswith("_self_")])
 
 
-# Methods in which a layer or a Sonnet module makes its variables.
-BUILDING_METHODS = {"__init__", "build", "_maybe_build", "_initialize"}
+def is_building(owner: object, method: str) -> bool:
+    """Whether Python, Keras or Sonnet runs this method once for each object. A name alone says nothing."""
+    if kind_of(type(owner)):
+        return method in ("__init__", "build", "_maybe_build")
+    is_sonnets = any(base.__module__.startswith("sonnet.") for base in type(owner).__mro__)
+    return method == "__init__" or (is_sonnets and hasattr(getattr(type(owner), method, None), "__wrapped__")
+                                    and method in ("_initialize", "initialize"))  # fmt: skip
+
+
+def is_metric(item: object) -> bool:
+    return any(base.__name__ == "Metric" for base in type(item).__mro__) and bool(kind_of(type(item)))
+
+
+def is_unbuilt(item: Any) -> bool:
+    """Whether a layer would still make weights when it is called."""
+    if not is_layer(item) or is_metric(item) or item.built:
+        return False
+    own_builds = sum("build" in vars(base) for base in type(item).__mro__)
+    return own_builds > 1 or any(map(is_unbuilt, sublayers(item)))

@@ -123,7 +123,10 @@ class _WatchedCallContext(wrapt.ObjectProxy):
 
 
 def watch_layers(watcher: Watcher) -> Any:
-    """Has this thread's layers reported to `watcher`, and returns the layer that is now running."""
+    """Has this thread's layers reported to `watcher`, and returns the layer that is now running.
+
+    `stateless_call` runs a layer without saying which. Then its scope is returned.
+    """
     running = None
     keras_3, keras_2 = _states(len(sys.modules))
     if keras_3:
@@ -134,6 +137,8 @@ def watch_layers(watcher: Watcher) -> Any:
             state["object_name_uids"] = _watched(_WatchedCounters, counters, watcher)
         if scopes:
             running = scopes.innermost_layer()
+        if running is None and state.get("stateless_scope") and is_in_stateless_call():
+            running = state["stateless_scope"]
     for module in keras_2:
         if type(context := vars(module._call_context).get("call_context")) is not _WatchedCallContext:
             context = module._call_context.call_context = _watched(_WatchedCallContext, module.call_context(), watcher)

@@ -15,6 +15,7 @@ class Role(enum.Enum):
     FUNCTION = enum.auto()  # A call of a `tf.function`.
     TRACE = enum.auto()  # One trace of a function or a branch.
     RECOMPUTATION = enum.auto()  # `tf.recompute_grad`.
+    CUSTOM_GRADIENT = enum.auto()  # The function under `tf.custom_gradient`.
     BOOKKEEPING = enum.auto()  # Makes state of the process or of Keras, which is no part of a model.
     LAYER_CALL = enum.auto()  # May run a layer's `call` twice.
     ADD_WEIGHT = enum.auto()  # Keras 2's, which has the regularizer.
@@ -26,6 +27,8 @@ _TENSORFLOW = [
     (Role.LOOP, "while_loop control_flow_ops", "while_loop"),
     (Role.BRANCH, "cond control_flow_ops control_flow_switch_case", "cond _indexed_case_helper"),
     (Role.BRANCH, "control_flow conditional_expressions logical", "_tf_if_stmt _tf_if_exp _tf_lazy_and _tf_lazy_or"),
+    (Role.BRANCH, "smart_cond", "smart_cond"),
+    (Role.CUSTOM_GRADIENT, "custom_gradient", "_eager_mode_decorator _graph_mode_decorator"),
     (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
     (Role.TRACE, "func_graph", "func_graph_from_py_func"),
     (Role.RECOMPUTATION, "custom_gradient", "inner"),
@@ -39,6 +42,24 @@ _KERAS = [
     (Role.BOOKKEEPING, "seed_generator", "global_seed_generator"),
     (Role.BOOKKEEPING, "training", "_init_batch_counters _configure_steps_per_execution"),
 ]
+
+
+def arm_of(frame: FrameType, callee: FrameType | None) -> int | None:
+    """Which of its functions a branch is running. None where the other mode may have no such branch."""
+    outer = frame.f_back
+    while outer and (module := outer.f_globals.get("__name__", "")).startswith(("tensorflow.", *KERAS_PACKAGES)):
+        is_layers = "self" in outer.f_code.co_varnames[:1] and not module.startswith("tensorflow.")
+        if is_layers or ".autograph.operators." in module:
+            return None
+        outer = outer.f_back
+    name, own, inner = frame.f_code.co_name, frame.f_locals, callee.f_locals if callee else {}
+    if name == "smart_cond":  # Without a constant it calls `cond`.
+        return None if own["pred_value"] is None else int(not own["pred_value"])
+    if name == "_indexed_case_helper":
+        return len(inner["branch_graphs"]) if "branch_graphs" in inner else int(own["branch_index"])
+    if name == "cond" and "pred_constant_value" in inner:
+        return int(not inner["pred_constant_value"])
+    return int("true_graph" in inner or "context_f" in own) if name == "cond" else None
 
 
 def role_of_frame(frame: FrameType) -> Role | None:

@@ -1,5 +1,6 @@
 """Checkpoint nodes with children of any name. Keys such as "a/b/w" cannot be attributes."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Iterable
@@ -7,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.trackable.base import Trackable
+
+from .tf_tracing import unconverted
 
 _VALUE = "VARIABLE_VALUE"
 
@@ -110,6 +113,8 @@ class Module(tf.Module):
 
     def __init_subclass__(cls, hidden: Iterable[str] = (), **options: Any) -> None:
         super().__init_subclass__(**options)
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            unconverted(method)
         cls._TF_MODULE_IGNORED_PROPERTIES = cls._TF_MODULE_IGNORED_PROPERTIES.union(hidden)
 
     def _checkpoint_node(self) -> Node:

@@ -21,6 +21,8 @@ default_graph = ops._default_graph_stack.get_default
 executing_eagerly = context.executing_eagerly
 is_eager_outside_functions = ops.executing_eagerly_outside_functions
 dtype_number, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple
+eager_mode = context.eager_mode
+
 # Whether no tape or forward accumulator is watching.
 nothing_records = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 

@@ -17,6 +17,7 @@ from .roles import Role, role_of_frame
 from .tf_graphs import FuncGraph, in_xla
 
 T = TypeVar("T")
+smart_cond = tf.__internal__.smart_cond.smart_cond
 _Function = tf.__internal__.function.Function
 
 # AutoGraph holds it while it parses a function and adds to its cache.
@@ -116,9 +117,10 @@ def keep_intact(error: BaseException) -> None:
 def can_initialize_from_inputs(graph: tf.Graph) -> bool:
     """Whether this is the first trace of a `tf.function` that is being called, outside loops and XLA."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (frame.f_code.co_name == "_call" or role_of_frame(frame) is Role.FUNCTION):
-        callee, frame = frame, frame.f_back
-    is_first_trace = frame is not None and (frame.f_code.co_name, callee.f_code.co_name) == ("_call", "_initialize")
+    inside: list[str] = []
+    while frame and role_of_frame(frame) is not Role.FUNCTION:
+        inside, frame = [*inside[-1:], frame.f_code.co_name], frame.f_back
+    is_first_trace = frame is not None and inside == ["_initialize", "_call"]
     return is_first_trace and not (in_xla(graph) or getattr(graph, "is_control_flow_graph", False))
 
 

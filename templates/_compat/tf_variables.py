@@ -1,5 +1,11 @@
 """Making and changing variables in ways that TensorFlow has no public call for."""
 
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +14,9 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
 from .tf_graphs import Creator
+from .tf_tracing import unconverted
+
+_WRITES = {"assign": "assign", "assign_add": "update", "assign_sub": "update", "_lazy_read": "partial"}
 
 # A restore skips a variable that a later restore has set. `load` takes its turn by the same clock.
 next_moment = ops.uid
@@ -47,6 +56,36 @@ def create_eagerly(default_creator: Creator, options: dict[str, Any]) -> tf.Vari
     variable = default_creator(**{**options, "name": "Variable"})
     variable._handle_name = options["name"] + ":0"
     return variable
+
+
+def intercept_writes(variable: tf.Variable, hear: Callable[[str, Any, FrameType, Callable[[], Any]], Any]) -> None:
+    """Sends one variable's writes through `hear(kind, value, frame, perform)`.
+
+    The kinds are "assign", "update" and "partial". A write by slice or scatter has happened by then.
+    """
+    reference = weakref.ref(variable)
+
+    def intercept(method: str, kind: str) -> None:
+        plain = getattr(type(variable), method)
+
+        def write(*args: Any, **kwargs: Any) -> Any:
+            caller, perform = sys._getframe(1), functools.partial(plain, reference(), *args, **kwargs)
+            if kind == "partial" and not re.search("scatter|slice", caller.f_code.co_name):
+                return perform()
+            return hear(kind, args[0] if args else kwargs.get("value"), caller, perform)
+
+        vars(variable)[method] = unconverted(write)
+
+    for method, kind in _WRITES.items():
+        if hasattr(type(variable), method):
+            intercept(method, kind)
+
+
+def reset_on_each_run(variable: tf.Variable, initial: Any) -> None:
+    """For a variable that is made under `tf.init_scope` while a function is traced."""
+    with context.graph_mode():
+        variable.assign(initial() if callable(initial) else initial)
+        ops.get_default_graph().add_to_collection("scratch_variables", variable)
 
 
 def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:

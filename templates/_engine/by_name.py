@@ -9,13 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_layers, tf_graphs, tf_scopes
-from .._stack.frames import follow, has_marks, user_sites
+from .._compat.roles import Role
+from .._stack.frames import follow, has_marks
 from .._stack.owners import owners_in
 from .._state.entries import Spec, VariableEntry
 from .call import Call, Mode
 from .checks import check_fits, check_marks, check_new, loop_refusal
 from .creation import create_scratch, make, shape_and_dtype
 from .recording import note_functions
+from .turns import Turns, is_in_tensor_loop
 
 _COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
 _SCRATCH = Mode.SCRATCH
@@ -39,13 +41,14 @@ def replay(
 def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
     """Notes a use of a name, and refuses a second one without reuse."""
     if has_marks(frame, call.frame):
-        sites, _, marks = follow(frame, call.frame)
-        call.passes.so_far(name, call.passes.repetitions(call.store, marks, sites))
-        note_functions(filter(None, [call.store.by_name.get(name)]), marks)
-        check_marks(call, marks, repr(name), frame, is_reused=bool(reuse))
+        stack = follow(frame, call.frame)
+        turns = Turns(call, stack).found if any(mark.role is Role.FUNCTION for mark in stack.marks) else []
+        call.passes.so_far(name, call.passes.repetitions(call.store, stack, turns))
+        note_functions(filter(None, [call.store.by_name.get(name)]), stack.marks)
+        check_marks(call, stack, repr(name), frame, is_reused=bool(reuse))
     if not reuse and call.passes.get(name):
         entry = call.store.by_name[name]
-        if any(site.in_tensor_loop for site in user_sites(frame, call.frame)):
+        if is_in_tensor_loop(follow(frame, call.frame)):
             raise loop_refusal(call, repr(entry.path), frame)
         raise call.refuse(
             f"variable {entry.path or name!r} already exists: it was made at {entry.where}, and {call.where(frame)} "
@@ -114,7 +117,8 @@ class NamedRequests(tf_scopes.VariableTable):
                     f"variable {name!r}, asked for at {where}, already exists outside this template. Give the "
                     "template another name, or share the variable under variable_scope(..., reuse=True)."
                 )
-            is_childs = any(existing is other.value for child in store.children for _, other in child.variables())
+            childrens = (other.value for child, _ in store.live_children() for _, other in child.variables())
+            is_childs = any(existing is other for other in childrens)
             path = "" if is_childs or not name.startswith(store.scope.prefix) else store.paths.take(path)
             entry = VariableEntry(value=existing, where=where, path=path, is_kept=is_kept)
         elif reuse is True:

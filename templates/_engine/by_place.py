@@ -9,12 +9,15 @@ import tensorflow as tf
 from .._compat import tf_graphs
 from .._compat.roles import Role
 from .._state.entries import Spec, VariableEntry
+from . import caches
 from .call import Call, Mode
 from .checks import check_fits
-from .creation import create_scratch, make, outside_traces, shape_and_dtype
+from .creation import create_scratch, make, outside_traces, shape_and_dtype, traced_shape_and_dtype
 from .identity import Request
+from .initial_values import shapes_behind
 from .recording import find_again, hand_to_layer, new_entry, note_functions, record
-from .starting_values import guard
+from .temporaries import Suspect, check_not_a_metric
+from .writes import watch_writes
 
 _SCRATCH = Mode.SCRATCH
 
@@ -24,14 +27,23 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     if call.mode is _SCRATCH:
         return create_scratch(options)
     request = Request(call, options.get("name"), sys._getframe(2))
-    call, asked = request.call, shape_and_dtype(options["initial_value"], options.get("shape"), options.get("dtype"))
+    call, initial = request.call, options["initial_value"]
+    asked = shape_and_dtype(initial, options.get("shape"), options.get("dtype"))
     entry: Any = call.store.by_place.get(request.key)
     if entry is None or entry.asked != asked:
         if not request.is_recorded:
             with outside_traces():
                 return tf.Variable(**options)
         entry = _find_or_record(request, next_creator, options, Spec(*asked))
-    if request.labels and entry.making_call is not call:
+    if entry.holding:
+        caches.check(request, entry, entry.value)
+    if entry.suspect:
+        entry.suspect.asked(call, entry, initial)
+    elif entry.shapes is not None and entry.shapes != (shapes := shapes_behind(initial, entry.is_scalar)):
+        check_fits(call, entry, Spec(*traced_shape_and_dtype(initial, asked[1])), request.frame)
+        entry.set_shapes(shapes)
+    if request.owners and entry.making_call is not call:
+        check_not_a_metric(request)
         hand_to_layer(request, entry)
     if request.marks or request.weight:
         note_functions([entry], request.marks)
@@ -44,11 +56,13 @@ def _find_or_record(request: Request, next_creator: tf_graphs.Creator, options: 
     call, store = request.call, request.call.store
     with store.lock:
         entry = request.find() or find_again(request)
-        if entry and entry.keeper and call.is_first and not asked.fits(entry.value):
-            # A layer that a failed first call left half built is building again.
+        if entry and (entry.keeper or entry.traced_in) and call.is_first and not asked.fits(entry.value):
+            # What a failed first call left half built is building again.
             store.discard(lambda other: other is entry)
         elif entry:
             check_fits(call, entry, asked, request.frame)
+            if entry.asked is None:
+                entry.remember(asked)
             return entry
         return _record(request, next_creator, options, asked)
 
@@ -65,6 +79,9 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
     trainable = options.get("trainable")
     if trainable is None:
         trainable = options.get("synchronization") != tf.VariableSynchronization.ON_READ
+    check_not_a_metric(request)
+    initial = options["initial_value"]
+    suspect = None if callable(initial) or request.is_librarys else Suspect(request, initial)
     entry = new_entry(request, trainable)
     entry.remember(asked)
     if store.graph is None and entry.path and not request.outside:
@@ -74,8 +91,14 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
     else:
         make(call, entry, asked.shape, next_creator, **options)
     store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
-    may_be_started = request.labels or (request.owners and trainable)
-    if may_be_started and (entry.restored_at is not None or not request.outside):
-        guard(entry, store.name)
+    if suspect and suspect.needs_watching:
+        entry.set_suspect(suspect)
+    if callable(initial) and asked.shape is None and not request.is_librarys:
+        entry.set_shapes(shapes_behind(initial, entry.is_scalar))
+    is_inline = bool(request.owners) and not call.is_outside(request.owners[-1])
+    has_owner = is_inline or bool(request.owners and entry.restored_at is not None)
+    if has_owner or entry.suspect:
+        watch_writes(entry, has_owner, {step.site.function for step in request.stack.steps})
     record(request, entry, trainable)
+    caches.watch(request, entry, entry.value)
     return entry

@@ -36,7 +36,7 @@ class Plugin:
     def stand_in_for(self, child: Store) -> Callable[..., Any] | None:
         """Another template to call in place of a child."""
 
-    def unrecorded(self, call: Call, key: Key, path: str, where: str) -> Entry | None:
+    def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
         """Called before something new is made at about this path. It may give an entry to use instead, or refuse."""
 
     def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
@@ -73,11 +73,12 @@ class Call:
     parent: Call | None = None  # The call of the template that calls this one.
     is_threads_first = False  # Whether the parent runs in another thread, as for a replica.
     is_first = False  # Whether the template was unbuilt when the call began.
+    graph: Any = None  # The graph that it is traced in. None if it is eager.
     mode = Mode.RECORD
     layer: Any = None  # The innermost Keras layer that was running when the call began.
     plugins: tuple[Plugin, ...] = ()
     endings: collections.deque[Callable[[], None]] | None = None  # What must be done when the call ends.
-    _parts: dict[Any, Any] | None = None  # See `part`.
+    parts: dict[Any, Any] | None = None  # What other modules note during the call: see `part`.
 
     def __init__(self, store: Store, roots: tuple[Any, ...], scopes: Any = None) -> None:
         self.store = store
@@ -97,10 +98,10 @@ class Call:
 
     def part(self, cls: type[T]) -> T:
         """The call's one instance of `cls`, made on first use. If that is a plugin, it joins the call."""
-        if self._parts is None:
-            self._parts = {}
-        if (part := self._parts.get(cls)) is None:
-            part = self._parts[cls] = cls()
+        if self.parts is None:
+            self.parts = {}
+        if (part := self.parts.get(cls)) is None:
+            part = self.parts[cls] = cls()
             if isinstance(part, Plugin):
                 self.attach(part)
         return part
@@ -118,6 +119,16 @@ class Call:
 
     def mark_first(self) -> None:
         self.is_first = True
+
+    def mark_traced(self, graph: Any) -> None:
+        self.graph = graph
+
+    def folder_of(self, owner: object) -> str | None:
+        """The folder of a layer's variables: the one that it was given, or that of the variables that it got."""
+        return self.store.paths.folder_of(owner) or self.part(_Folders).get(id(owner), (None, None))[1]
+
+    def note_folder(self, layer: object, folder: str) -> None:
+        self.part(_Folders)[id(layer)] = (layer, folder)
 
     def switch_mode(self, mode: Mode) -> Mode:
         before, self.mode = self.mode, mode
@@ -184,12 +195,24 @@ class Call:
     def refuse(self, problem: str) -> TemplateError:
         return refusal(self.store.name, problem)
 
+    def refuse_at_end(self, problem: str) -> None:
+        """For places that an exception must not pass through, such as TensorFlow's callbacks."""
+
+        def refuse() -> None:
+            raise self.refuse(problem)
+
+        self.at_end(refuse)
+
     def where(self, frame: FrameType | None) -> str:
         return location(frame, self.frame)
 
 
 class _CountedNames(dict[int, str]):
     """See `Call.counted_names`."""
+
+
+class _Folders(dict[int, tuple[object, str]]):
+    """See `Call.folder_of`."""
 
 
 class _Ages(dict[int, tuple[object, bool]]):

@@ -4,7 +4,10 @@ from types import FrameType
 
 from .._compat.roles import Role
 from .._errors import TemplateError
-from .._stack.frames import Mark
+from .._stack import idioms
+from .._stack.frames import Stack
+from .._stack.loops import value_of
+from .._stack.owners import has_folder
 from .._state.entries import Spec, VariableEntry, spec_of
 from .call import Call
 
@@ -17,24 +20,51 @@ def loop_refusal(call: Call, what: str, frame: FrameType) -> TemplateError:
     )
 
 
-def check_marks(call: Call, marks: list[Mark], what: str, frame: FrameType, is_reused: bool = False) -> None:
-    for mark in marks:
-        if mark.role is Role.CONVERTED_LOOP and not is_reused:
-            raise loop_refusal(call, what, frame)
-        if mark.role is Role.RECOMPUTATION:
-            raise call.refuse(
-                f"{what} at {call.where(frame)} is made under tf.recompute_grad, which runs the function again "
-                "after the template has returned. Make that function a template too."
-            )
+def check_marks(
+    call: Call, stack: Stack, what: str, frame: FrameType, is_reused: bool = False, is_built_by_layer: bool = False
+) -> None:
+    if not is_reused and any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
+        raise loop_refusal(call, what, frame)
+    if repeater := repeated_by(stack, is_built_by_layer):
+        raise call.refuse(
+            f"{what} at {call.where(frame)} is made under {repeater}, which runs the function again "
+            "after the template has returned. Make that function a template too."
+        )
 
 
-def check_new(call: Call, what: str, where: str, is_named: bool) -> None:
-    """For something trainable that the call is about to record."""
+def repeated_by(stack: Stack, is_built_by_layer: bool = False) -> str | None:
+    """What will run this code again for its gradient, when no call is running."""
+    if any(mark.role is Role.RECOMPUTATION for mark in stack.marks):
+        return "tf.recompute_grad"
+    for mark in stack.marks:
+        inside = [step for step in stack.steps[: mark.depth] if step.site.name]
+        if mark.role is Role.CUSTOM_GRADIENT and inside and idioms.is_repeated_by_gradient(inside[-1].site):
+            # A layer that the gradient calls again has its weights by then.
+            callee = value_of(vars(inside[-1].site.node)["func"], inside[-1].frame)
+            if not (is_built_by_layer and has_folder(callee)):
+                return "tf.custom_gradient"
+    return None
+
+
+def check_new(call: Call, what: str, where: str, is_named: bool, clash: str | None = None) -> None:
+    """For something trainable that the call is about to record. `clash` is its path, if another has that."""
     store = call.store
     if call.is_first and store.is_inner and call.parent:
-        check_new(call.parent, what, where, is_named)
-    if call.is_first or (store.allow_new and is_named):
+        # If the template's own name is numbered, so is this path.
+        path = store.scope.name.removeprefix(call.parent.store.scope.prefix)
+        base = path.rpartition("_")[0]
+        is_numbered = path[-1:].isdigit() and not path.endswith(store.name) and base in call.parent.store.paths
+        check_new(call.parent, what, where, is_named, base if is_numbered else None)
+    if call.is_first or (store.allow_new and is_named and not clash):
         return
+    if clash:
+        members = store.members.copy().items()
+        first = next((entry.where for path, entry in members if f"{path}/".startswith(f"{clash}/")), "another line")
+        raise call.refuse(
+            f"{what} at {where} is new, but {first} has made {clash!r} already: that is one name at two places, or in "
+            f"two turns of a loop. To share it, write once(lambda: ..., {clash.rpartition('/')[2]!r}) at each. "
+            "For two, give each a name of its own, and make both in the first call or pass allow_new=True."
+        )
     if store.allow_new:
         raise call.refuse(
             f"{what} at {where} is new after the first call and has no name, so its checkpoint key would depend "

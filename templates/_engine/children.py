@@ -3,10 +3,16 @@
 import sys
 from typing import Any
 
-from .._state.store import ChildEntry, HasStore, Store
+from .._compat import tf_variables
+from .._stack import births
+from .._stack.frames import current_task
+from .._stack.reach import Reach
+from .._state.store import HasStore, InnerEntry, Store
+from . import caches
 from .call import Call, Mode, running
 from .identity import Request
-from .recording import find_again, record
+from .numbering import numbered
+from .recording import check_may_be_new, find_again, record
 
 
 def store_for(fresh: Store, instance: object = None) -> Store:
@@ -19,26 +25,62 @@ def store_for(fresh: Store, instance: object = None) -> Store:
     request = Request(call, f"{fresh.name}()", sys._getframe(1), instance)
     with request.call.store.lock:
         if entry := request.find() or find_again(request):
-            return entry.store
+            if entry.holding:
+                caches.check(request, entry, entry.value)
+            return entry.value
         if not request.outside:
+            check_may_be_new(request, trainable=False)
             fresh.mark_inner()
         # It gets a path when it is first called.
-        record(request, ChildEntry(store=fresh, where=call.where(request.frame)), trainable=False)
+        record(request, entry := InnerEntry(value=fresh, where=call.where(request.frame)), trainable=False)
+        if instance is None:
+            caches.watch(request, entry, fresh)
         return fresh
 
 
-def list_in_parent(template: HasStore, parent: Call, outer_scope: Any) -> None:
+def list_in_parent(template: HasStore, parent: Call, outer_scope: Any, unseen_as: str | None = None) -> None:
     child, store = template._store, parent.store
     with store.lock:
-        if child is store or child in store.children:
+        if child is store or id(child) in store.children:
             return
         base = getattr(outer_scope, "folder", "") + (child.unique_name or child.name)
         path = child.scope.name.removeprefix(store.scope.prefix)
         # TensorFlow's checkpoints have a child under its scope, if that is under the parent's.
-        if child.names is store.names and path != child.scope.name and path not in store.members:
+        is_nested = child.names is store.names and path != child.scope.name
+        path = path if is_nested else unseen_as or ""
+        if (is_nested or path) and path not in store.members:
             store.paths.note_numbered(base)
             store.paths.take(path)
         else:
             path = store.paths.take_numbered(base)
         where = parent.where(sys._getframe(1))
-        store.add(ChildEntry(store=child, template=None if child.is_inner else template, where=where, path=path))
+        store.add_child(child, None if child.is_inner else template, path, where, is_unseen=unseen_as is not None)
+
+
+def list_unseen(template: HasStore, parent: Call) -> None:
+    """Lists a child whose graph has just run, or been put in the parent's trace, without a call of the child itself."""
+    if id(template._store) in parent.store.children or not template._store.has_scope:
+        return
+    entries = [entry for _, entry in template._store.variables()]
+    before = [tf_variables.restored_at(entry.value) for entry in entries]
+    list_in_parent(template, parent, parent.scope, unseen_as="")
+    if not parent.graph and before != [tf_variables.restored_at(entry.value) for entry in entries]:
+        parent.refuse_at_end(
+            f"its call used the template {template._store.name!r}, through a tf.function, before it could give that "
+            "its saved values. It has them now. Call it again, or build(...) it before its first call."
+        )
+
+
+def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
+    """Lists a template in the first call that has handed it to this thread, as through a thread pool.
+
+    A thread does not know who gave it its task. But that call refers to the template, and is older than the task.
+    """
+    task = current_task() if first_calls else None
+    for parent in reversed(first_calls) if task else ():
+        if parent.store.has_scope and births.is_newer(task, parent):
+            reached = Reach(parent.roots).everything()
+            peers = [item for item in reached if issubclass(type(item), HasStore) and item.name == template._store.name]
+            if template in peers:
+                # By the order in the parent's code, since threads arrive in any order.
+                return list_in_parent(template, parent, None, numbered(template._store.name, peers.index(template)))

@@ -10,7 +10,7 @@ import tensorflow as tf
 from .._compat import tf_graphs, tf_tracing, tf_variables
 from .._state.entries import Spec, VariableEntry
 from .call import Call
-from .lifting import DependsOnInputs, lift
+from .lifting import DependsOnInputs, depends_on_writes, lift
 
 _PYTHON_DTYPES = {"f": tf.float32, "i": tf.int32, "b": tf.bool, "c": tf.complex128, "U": tf.string, "S": tf.string}
 
@@ -41,14 +41,14 @@ def make(call: Call, entry: VariableEntry, known_shape: Any, next_creator: tf_gr
     if entry.path and entry.path in call.store.waiting:
         shape, dtype = shape_and_dtype(options["initial_value"], known_shape, options.get("dtype"))
         if shape is None and options["initial_value"] is not None:
-            shape, dtype = _traced_shape_and_dtype(options["initial_value"], dtype)
+            shape, dtype = traced_shape_and_dtype(options["initial_value"], dtype)
         if (saved := call.store.waiting.take(entry, Spec(tf.TensorShape(shape), dtype))) is not None:
             options["initial_value"] = saved
     entry.set_variable(_create(call, entry, next_creator, options), options.get("collections"))
     return entry.value
 
 
-def _traced_shape_and_dtype(initializer: Any, dtype: Any) -> tuple[tf.TensorShape | None, tf.DType | None]:
+def traced_shape_and_dtype(initializer: Any, dtype: Any) -> tuple[tf.TensorShape | None, tf.DType | None]:
     """What a callable would give, found without computing it where that is possible."""
     try:
         with outside_traces(), tf_graphs.FuncGraph("initializer").as_default():
@@ -75,7 +75,8 @@ def _create(call: Call, entry: VariableEntry, next_creator: tf_graphs.Creator, o
     try:
         return _construct(options, lift(call, initial, options.get("dtype")))
     except DependsOnInputs:
-        if tf_tracing.can_initialize_from_inputs(tf_graphs.default_graph()):
+        # TensorFlow's own way knows nothing of earlier writes, and would run the later ones twice.
+        if tf_tracing.can_initialize_from_inputs(tf_graphs.default_graph()) and not depends_on_writes(initial):
             return next_creator(**{**options, "initial_value": initial})
     raise _needs_inputs(call, entry)
 
@@ -98,7 +99,10 @@ def create_scratch(options: dict[str, Any]) -> tf.Variable:
     initial = options["initial_value"]
     if tf_graphs.executing_eagerly():
         with tf_graphs.creators([]):
-            return _constructor(options)(**options)
+            variable = _constructor(options)(**options)
+            if tf_graphs.default_graph().building_function:  # Keras leaves the trace to make some variables.
+                tf_variables.reset_on_each_run(variable, initial)
+            return variable
     value = tf.convert_to_tensor(initial() if callable(initial) else initial, options.get("dtype"))
     graph = tf_graphs.default_graph()
     if tf_graphs.in_xla(graph):

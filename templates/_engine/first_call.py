@@ -1,9 +1,20 @@
 """A first call either builds its template, or leaves it as it was (rule 10). Several may run at once."""
 
+import functools
+from types import GeneratorType
+from typing import Any
+
+from .._compat import keras_layers, tf_ops
 from .._stack.reach import Reach
+from .._state.entries import Entry
+from .._state.store import ChildEntry, InnerEntry
 from .call import BEFORE_FIRST_CALLS, Call
 from .claims import claim_if_optimizers
 from .scopes import open_scope
+from .watching import Watch, look_for_hidden_children
+
+LAZY = frozenset({GeneratorType, map})  # Results that run code after the call has returned.
+running_first_calls: dict[Call, None] = {}
 
 
 def begin(call: Call) -> None:
@@ -15,11 +26,13 @@ def begin(call: Call) -> None:
         if not store.built:
             call.mark_first()
             store.begin_first_call(call)
+            running_first_calls[call] = None
             if not store.has_scope:
                 open_scope(store)
 
 
-def serve_waiting(call: Call) -> None:
+def prepare(call: Call) -> None:
+    call.part(Watch).start(call)
     with call.store.lock:
         call.store.waiting.begin_first_call(call.store.left_over)
 
@@ -29,6 +42,7 @@ def succeed(call: Call) -> None:
     with store.lock:
         # In a recursion, only the outermost call can tell.
         if not store.built and all(ancestor.store is not store for ancestor in call.ancestors()):
+            look_for_hidden_children(call)
             store.commit(Reach(call.roots).__contains__)
         end(call)
 
@@ -37,8 +51,46 @@ def end(call: Call) -> None:
     store = call.store
     with store.lock:
         if not store.built and store.first_calls <= {call}:
-            store.roll_back(Reach(call.roots).__contains__)
+            store.roll_back(Reach(call.roots).__contains__, functools.partial(_is_lasting, call))
         # A template made inside another is undone with it, so it is final only when that one is.
         elif store.built and not (store.is_inner and call.parent and call.parent.store.first_calls):
             store.make_final(list(store.members.values()))
         store.end_first_call(call)
+        running_first_calls.pop(call, None)
+
+
+def _is_lasting(call: Call, entry: Entry) -> bool:
+    """An outside object has built for good, and an outside `tf.function` has been traced for good."""
+    child = entry.value if isinstance(entry, InnerEntry) else entry.store() if isinstance(entry, ChildEntry) else None
+    entries = [entry, *(inner for _, inner in child.variables())] if child and child.is_inner else [entry]
+    functions = [function for each in entries for function in each.traced_in or ()]
+    return entry.keeper is not None or any(call.is_outside(f) and tf_ops.has_traces(f) for f in functions)
+
+
+def check_result(call: Call, result: Any) -> None:
+    """Refuses a result that would make its variables later, when no call records them."""
+    leaves = [result]
+    for leaf in leaves:
+        if type(leaf) in (list, tuple, dict):
+            leaves += leaf.values() if type(leaf) is dict else leaf
+        elif type(leaf) in LAZY and _may_make_variables(leaf) and not call.is_outside(leaf):
+            raise _made_later(call, leaf, "Return a list of its items.")
+        elif not call.parent and keras_layers.is_unbuilt(leaf) and not call.is_outside(leaf):
+            raise _made_later(call, leaf, "Call it before you return it, or make it with once(lambda: ...).")
+
+
+def _made_later(call: Call, result: Any, fix: str) -> Exception:
+    return call.refuse(
+        f"it returns a {type(result).__name__}, which would make its variables after the call has returned, and so "
+        f"afresh each time. {fix}"
+    )
+
+
+def _may_make_variables(lazy: Any) -> bool:
+    """False for a generator that calls nothing but TensorFlow's ops and layers that have been built."""
+    if not (frame := getattr(lazy, "gi_frame", None)):
+        return type(lazy) is not GeneratorType
+    names = [name for name in frame.f_code.co_names if name not in ("ag__", "converted_call", "ld")]
+    values = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in names)]
+    is_code = (callable(value) and not getattr(value, "built", False) for value in values)
+    return any(is_code) or any(name[0].isupper() or name == "get_variable" or name == "layers" for name in names)

@@ -1,6 +1,8 @@
 """Decides which recorded thing a request without a `get_variable` name stands for (rules 3, 4, 6)."""
 
+import itertools
 import re
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -8,12 +10,15 @@ from typing import Any, NamedTuple
 from .._compat import keras_layers, keras_state
 from .._compat.roles import Role
 from .._compat.tf_graphs import SCOPE
-from .._stack.frames import follow
+from .._stack.frames import Stack, follow
 from .._stack.owners import has_folder, kind_of, owners_in
+from .._stack.reach import Reach
+from .._stack.sites import INSTALLED
 from .._state.entries import Key, Place
 from .call import Call, running
 from .checks import check_marks
 from .claims import claim
+from .turns import Turns
 
 _new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
 
@@ -30,10 +35,6 @@ class _Sublayers(dict[int, tuple[Any, ...]]):
     """For one call: the sublayers that lead to each Keras 3 variable, by its id."""
 
 
-class _Controls(dict[Place, FrameType]):
-    """For one call: the TensorFlow loop or branch under which each place was last passed."""
-
-
 class Asker:
     """Who asks for a variable, as far as the stack tells."""
 
@@ -43,9 +44,9 @@ class Asker:
     weight: keras_layers.Weight | None = None  # What Keras knows of the variable.
     is_recorded = True  # False for a library's own bookkeeping.
 
-    def __init__(self, call: Call, name: str | None, frame: FrameType) -> None:
+    def __init__(self, call: Call, name: str | None, frame: Any) -> None:
         self.call, self.name, self.frame, self.folder = call, name, frame, call.scope.folder
-        _, methods, self.marks = follow(frame, call.frame)
+        _, methods, self.marks, _ = follow(frame, call.frame)
         self._find_owners(methods, None)
         self._label()
 
@@ -101,6 +102,8 @@ class Request(Asker):
 
     key: Key
     shared_key: Key  # The key that it has if no outside object keeps it.
+    stack: Stack
+    _turns: Turns | None  # None where they were read in one step.
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, instance: object = None) -> None:
         self.name, self.frame = name, frame
@@ -108,25 +111,41 @@ class Request(Asker):
 
     def _identify(self, call: Call, instance: object) -> None:
         self.call, self.folder = call, getattr(call.scopes[SCOPE], "folder", "")
-        sites, methods, self.marks = follow(self.frame, call.frame)
+        self.stack = sites, methods, self.marks, steps = follow(self.frame, call.frame)
         if methods or self.marks or instance is not None or call is not running.call:
             self._find_owners(methods, instance)
-            self._identify_among_owners(sites, instance)
+            return self._identify_among_owners(instance)
+        turns: tuple[Any, ...]
+        is_simple = len(steps) == 1 and steps[0].site.name
+        if is_simple and not (loops := steps[0].site.loops):
+            self._turns, turns = None, ()
+        elif is_simple and len(loops) == 1 and (turn := loops[0].range_turn(steps[0].frame)) is not None:
+            self._turns, turns = None, (turn,)
         else:
-            place = _new(Place, (tuple(sites), self.folder, self.name, (), False))
-            self.key = self.shared_key = _new(Key, (place, call.passes.add(place), ()))
+            self._turns = Turns(call, self.stack)
+            turns = self._turns.for_place((*sites, self.folder, self.name), [])
+        place = _new(Place, (tuple(sites), self.folder, self.name, (), False, turns))
+        self.key = self.shared_key = _new(Key, (place, call.passes.add(place), ()))
+        if self.key[1] or call.store.skippable:
+            self._check_count()
 
-    def _identify_among_owners(self, sites: list[str], instance: object) -> None:
+    def _check_count(self) -> None:
+        turns = self._turns or Turns(self.call, self.stack)
+        if turns.is_doubtful:
+            turns.check_count(self.shared_key)
+
+    def _identify_among_owners(self, instance: object) -> None:
         call, passes, recorded = self.call, self.call.passes, self.call.store.by_place
         if not self.is_recorded:
             self.key = Key(Place((), "", None), None)
             return
-        repetitions = passes.repetitions(call.store, self.marks, sites)
         self.outside = [owner for owner in self.owners if call.is_outside(owner)]
         self._label()
-        place = Place(
-            tuple(sites), self.folder, self.name, tuple(text for _, text, _ in self.labels), bool(self.outside)
-        )
+        self._turns = Turns(call, self.stack, self._step_that_calls_the_layer())
+        repetitions = passes.repetitions(call.store, self.stack, self._turns.found)
+        labels = tuple(label.text for label in self.labels)
+        place = Place(tuple(self.stack.sites), self.folder, self.name, labels, bool(self.outside))
+        place = place._replace(turns=self._turns.for_place(place, repetitions))
         self.key = self.shared_key = Key(place, passes.so_far(place, repetitions))
         if self.outside and self.key not in recorded:
             if call.parent and self._is_a_layer_of_the_parents():
@@ -143,6 +162,38 @@ class Request(Asker):
         # An optimizer asks again only for the slots of other variables.
         self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
 
+    def _step_that_calls_the_layer(self) -> int | None:
+        """If a library's layer is building its own weights: which of the user's frames has called it."""
+        layers = [label.owner for label in self.labels if not self.call.is_outside(label.owner)]
+        if not (layers and self.is_librarys and any(step.site.loops for step in self.stack.steps)):
+            return None
+        if not all(inner in Reach([outer]) for outer, inner in itertools.pairwise(layers)):
+            return None
+        frame = next(frame for frame in reversed(self.stack.methods) if frame.f_locals.get("self") is layers[0])
+        outer = {outer for outer, _ in traceback.walk_stack(frame.f_back)}
+        steps = enumerate(self.stack.steps)
+        return next(
+            (n for n, step in steps if step.frame in outer and not step.site.location.startswith(INSTALLED)), None
+        )
+
+    @property
+    def is_librarys(self) -> bool:
+        """Whether a layer, an optimizer or a generator of a library is making it, and not the user's own line."""
+        if not (self.owners and kind_of(self.owners[-1])):
+            return False
+        innermost = next((frame for frame in self.stack.methods if frame.f_locals.get("self") is self.owners[-1]), None)
+        return bool(self.weight) or innermost is None or innermost.f_code.co_filename.startswith(INSTALLED)
+
+    def clashing_path(self) -> str | None:
+        """The path that the user's name asks for, if another variable or layer has it."""
+        paths, folder = self.call.store.paths, self.folder
+        for owner, text, is_chosen in self.labels:
+            known = self.call.folder_of(owner)
+            if is_chosen and not known and folder + text in paths:
+                return folder + text
+            folder = known or paths.next_free(folder + text) + "/"
+        return folder + self.name if self.name and not self.labels and folder + self.name in paths else None
+
     def _is_a_layer_of_the_parents(self) -> bool:
         """A layer that the parent makes on each call and hands in is the parent's to replay."""
         asking = self.owners[-1]
@@ -150,19 +201,16 @@ class Request(Asker):
 
     def check_context(self) -> None:
         """Refuses places where the template's own variables could not be the same in every mode."""
-        call, place = self.call, self.shared_key.place
+        call = self.call
         if call.thread_is_foreign():
             raise call.refuse(
                 f"{self.what} at {call.where(self.frame)} is made in another thread than the template's, as under "
                 "strategy.run. Make the function that runs there a template of its own."
             )
         if self.marks:
-            check_marks(call, self.marks, self.what, self.frame)
-        if control := next((mark.frame for mark in self.marks if mark.role in (Role.LOOP, Role.BRANCH)), None):
-            controls = call.part(_Controls)
-            previous, controls[place] = controls.get(place), control
-            if call.passes[place] > 1 and (previous is not control or place in call.store.skippable):
-                call.store.note_skippable(place, call.passes[place])
+            check_marks(call, self.stack, self.what, self.frame, is_built_by_layer=self.is_librarys)
+        if self.shared_key.passes or call.store.skippable:
+            self._check_count()
 
     def find(self) -> Any:
         return self.call.store.by_place.get(self.key)

@@ -9,6 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_state, tf_graphs
+from .._stack import births
+from .._stack.frames import follow
 from .._stack.owners import has_folder
 from .._state.entries import Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore
@@ -17,8 +19,8 @@ from .checks import check_new
 from .claims import claim, claim_if_optimizers, release
 from .creation import create_scratch, make, outside_traces
 from .identity import Asker, Request
-from .recording import find_again, path_for
-from .starting_values import guard
+from .recording import check_may_be_new, find_again, note_functions, path_for
+from .writes import watch_writes
 
 _Made = list[tuple[VariableEntry, Asker]]
 
@@ -36,6 +38,8 @@ def keep(call: Call, factory: Callable[[], Any], name: str | None, frame: FrameT
     if entry is None:
         claim(call, token := (call.store, key, "once"))
         entry = call.store.by_place.get(key) or (request and find_again(request))
+        if entry is None and request and not request.outside:
+            check_may_be_new(request, trainable=False)
         entry = entry or _make(call, factory, name, key, frame)
         release(token)
     if entry.making_call is not None:
@@ -77,11 +81,15 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
     claim(call, entry)
     with call.store.lock:
         _list(call, entry, name, made)
+        note_functions([entry, *(part for part, _ in made)], follow(frame, call.frame).marks)
         return call.store.record(key, entry)
 
 
 def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made) -> None:
     store, value, folder = call.store, entry.value, call.scope.folder
+    if isinstance(value, tf.Variable) and not made and births.is_newer(value, call):
+        # A copy, or one of a subclass, which TensorFlow's creators do not hear of.
+        made.append((VariableEntry(value=value, where=entry.where, is_kept=True), Asker(call, None, call.frame)))
     layers = list(filter(has_folder, tf.nest.flatten(value)))
     label, is_named = type(value).__name__.lower(), False
     if has_folder(value):
@@ -99,6 +107,6 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made) -> None
         part.set_path(path_for(asker, folder))
         store.add(part)
         if part.restored_at is not None and asker.owners:
-            guard(part, store.name)
+            watch_writes(part, has_owner=True)
     if entry.path:
         store.add(entry)

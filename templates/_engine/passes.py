@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._compat.roles import Role
-from .._stack.frames import Mark
+from .._stack.frames import Stack
 from .._state.store import Store
 
 
@@ -39,11 +39,12 @@ class Passes(dict[Hashable, int]):
 
     _outermost: Repetition | None = None
 
-    def repetitions(self, store: Store, marks: list[Mark], sites: list[str]) -> list[Repetition]:
+    def repetitions(self, store: Store, stack: Stack, turns: list[tuple[int, Any]]) -> list[Repetition]:
         """The repeated code that a request is under, outermost first.
 
-        An inner `tf.function` is one place, whoever makes it trace: `sites` is changed to say so.
+        An inner `tf.function` is one place, whoever makes it trace: the sites and `turns` are changed to say so.
         """
+        sites, marks = stack.sites, stack.marks
         self._outermost = self._outermost or Repetition()
         chain = [self._outermost]
         for index, (role, frame, callee, depth) in reversed(list(enumerate(marks))):
@@ -55,7 +56,10 @@ class Passes(dict[Hashable, int]):
                 chain.append(chain[-1].enter(frame, frame.f_lasti))
             elif role is Role.FUNCTION:
                 function = frame.f_locals["self"]
-                sites[depth:], start = store.first_trace_of(function, sites[depth:])
+                inside = sum(at < depth for at, _ in turns)
+                named = 2 * sum(bool(step.site.name) for step in stack.steps[:depth])
+                sites[named:], outer, start = store.first_trace_of(function, sites[named:], turns[inside:])
+                turns[inside:] = [(depth, turn) for _, turn in outer]
                 trace = next((mark.frame for mark in reversed(marks[:index]) if mark.role is Role.TRACE), frame)
                 chain.append(chain[-1].enter(function, trace, start))
         return chain[1:]

@@ -6,16 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._compat.roles import Role
-from .._stack.frames import Mark, user_sites
+from .._stack.frames import Mark
 from .._stack.reach import Reach
 from .._state.entries import Entry, Key, VariableEntry
 from .._state.store import Store
 from .checks import check_new, loop_refusal
 from .identity import Asker, Request
-
-
-class _ReplayedFolders(dict[int, tuple[Any, str]]):
-    """For one call: each inline layer that got recorded variables, with their folder, by its id."""
+from .turns import is_in_tensor_loop
 
 
 class _Holdings(dict[int, Reach]):
@@ -26,7 +23,7 @@ def find_again(request: Request) -> Any:
     """The entry that a plugin has for a request that the store does not know, if one has."""
     call = request.call
     for plugin in call.plugins:
-        if entry := plugin.unrecorded(call, request.key, _base_path(request, False), call.where(request.frame)):
+        if entry := plugin.unrecorded(call, request.key, _base_path(request, False), request.frame):
             return call.store.record(request.key, entry)
     return None
 
@@ -36,14 +33,11 @@ def new_entry(request: Request, trainable: bool) -> VariableEntry:
     call, where = request.call, request.call.where(request.frame)
     is_kept = any(call.is_from_once(owner) for owner in request.outside)
     if not request.outside:
-        if any(site.in_tensor_loop for site in user_sites(request.frame, call.frame)):
-            raise loop_refusal(call, request.what, request.frame)
-        if trainable:
-            check_new(call, request.what, where, request.is_named)
+        check_may_be_new(request, trainable)
     is_listed = call.is_first or is_kept or not request.outside
     is_listed = is_listed or call.store.paths.next_free(_base_path(request, False)) in call.store.waiting
     path = path_for(request) if is_listed else ""
-    folders = tuple(_folder_of(request, label.owner) or "" for label in request.labels)
+    folders = tuple(call.folder_of(label.owner) or "" for label in request.labels)
     entry = VariableEntry(where=where, path=path, folders=folders, is_kept=is_kept, making_call=call)
     call.at_end(entry.end_making)
     return entry
@@ -57,14 +51,9 @@ def _base_path(asker: Asker, take: bool, folder: str | None = None) -> str:
     """The path before its own number. With `take`, the layers on the way get their folders."""
     paths, folder = asker.call.store.paths, asker.folder if folder is None else folder
     for owner, text, _ in asker.labels:
-        known = _folder_of(asker, owner)
+        known = asker.call.folder_of(owner)
         folder = known or (paths.choose_folder(owner, folder + text) if take else paths.next_free(folder + text) + "/")
     return folder + (asker.name or "Variable")
-
-
-def _folder_of(asker: Asker, owner: object) -> str | None:
-    _, replayed = asker.call.part(_ReplayedFolders).get(id(owner), (None, None))
-    return asker.call.store.paths.folder_of(owner) or replayed
 
 
 def record(request: Request, entry: Entry, trainable: bool) -> None:
@@ -73,11 +62,9 @@ def record(request: Request, entry: Entry, trainable: bool) -> None:
     request.call.store.record(request.key, entry)
     if request.outside:
         request.call.at_end(functools.partial(_settle, request, entry, trainable))
-    elif request.labels and isinstance(entry, VariableEntry):
-        entry.set_first_layer(request.labels[0].owner)
 
 
-def note_functions(entries: Iterable[VariableEntry], marks: list[Mark]) -> None:
+def note_functions(entries: Iterable[Entry], marks: list[Mark]) -> None:
     """Notes that the inner `tf.function`s among the marks now have these variables in their graphs."""
     functions = [mark.frame.f_locals["self"] for mark in marks if mark.role is Role.FUNCTION]
     for entry in entries if functions else ():
@@ -86,22 +73,39 @@ def note_functions(entries: Iterable[VariableEntry], marks: list[Mark]) -> None:
 
 
 def hand_to_layer(request: Request, entry: VariableEntry) -> None:
-    """Notes that a new layer gets an old variable, unless the old layer is still in use beside it."""
-    call, owner = request.call, request.labels[0].owner
-    previous = entry.first_layer and entry.first_layer()
-    if previous is not None and previous is not owner:
-        # Lists are left out: one may well be a log of what each call made.
-        held = Reach(call.roots, without=(list,))
-        if previous in held and owner in held:
-            raise call.refuse(
-                f"the {type(owner).__name__} built at {call.where(request.frame)} would get {entry.path!r} from the "
-                "one that an earlier call built there, and both are kept. Make them before the call, or each with "
-                "once(factory, name) in a template with allow_new=True."
-            )
-        entry.set_first_layer(None)
-    # If it makes a new variable too, that goes beside this one.
+    """Notes that a new layer gets an old variable. If it makes a new one too, that goes beside this one."""
     for label, folder in zip(request.labels, entry.folders, strict=False):
-        call.part(_ReplayedFolders)[id(label.owner)] = (label.owner, folder)
+        request.call.note_folder(label.owner, folder)
+
+
+def check_may_be_new(request: Request, trainable: bool) -> None:
+    """For something that is about to become the template's own."""
+    call, where = request.call, request.call.where(request.frame)
+    if blind := next((step.site for step in request.stack.steps if step.site.is_blind), None):
+        raise call.refuse(
+            f"Python has no source positions for {blind.location}, so {request.what} cannot be told from others. "
+            "Run Python without -X no_debug_ranges or PYTHONNODEBUGRANGES, and delete the .pyc files made with it; "
+            "or make the variable with get_variable(name, ...), or the layer with once(factory, name)."
+        )
+    if is_in_tensor_loop(request.stack):
+        raise loop_refusal(call, request.what, request.frame)
+    if trainable:
+        _check_not_reused(request, where)
+        check_new(call, request.what, where, request.is_named, request.clashing_path())
+
+
+def _check_not_reused(request: Request, where: str) -> None:
+    call, paths = request.call, request.call.store.paths
+    reuse = getattr(call.scope, "given_reuse", None)
+    if reuse and not call.store.scope.given_reuse:
+        first = request.labels[0] if request.labels else None
+        base = request.folder + (first.text if first else request.name or "Variable")
+        is_again = base in paths and not (first and call.folder_of(first.owner))
+        if request.clashing_path() or (reuse is True and is_again):
+            raise call.refuse(
+                f"{request.what} at {where} is made again under reuse, which shares only what get_variable makes. "
+                f"To share it, write once(lambda: ..., {base.rpartition('/')[2]!r}) in its place."
+            )
 
 
 def _settle(request: Request, entry: Any, trainable: bool) -> None:
@@ -109,14 +113,18 @@ def _settle(request: Request, entry: Any, trainable: bool) -> None:
     call, store = request.call, request.call.store
     is_variable = isinstance(entry, VariableEntry)
     for owner in reversed(request.outside):
-        if (entry.value if is_variable else entry.store) in call.part(_Holdings).setdefault(id(owner), Reach([owner])):
+        if entry.value in call.part(_Holdings).setdefault(id(owner), Reach([owner])):
             return _leave_to(owner, request, entry)
     with store.lock:
         store.forget(request.key)
         entry.set_kept(False)
         request.check_context()
+        if is_in_tensor_loop(request.stack):
+            raise loop_refusal(call, request.what, request.frame)
         if trainable:
-            check_new(call, request.what, entry.where, request.is_named)
+            check_new(
+                call, request.what, entry.where, request.is_named, None if entry.path else request.clashing_path()
+            )
         if store.record(request.shared_key, entry) is not entry:
             store.discard(lambda other: other is entry)
             raise call.refuse(f"two threads made {request.what} at {entry.where} at once. Call it in one thread first.")

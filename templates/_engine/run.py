@@ -12,20 +12,22 @@ from .._compat import keras_layers, keras_state, tf_graphs, tf_tracing
 from .._compat.keras_state import watch_layers
 from .._compat.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
 from .._errors import TemplateError, refusal
-from .._stack.births import running_calls
+from .._stack.births import next_number, running_calls
 from .._stack.frames import follow
 from .._stack.sites import remembered_source
-from .._state.entries import Key
 from .._state.store import HasStore, Store
 from . import first_call
 from .by_place import creator
 from .call import KERAS_PLUGINS, Call, Plugin, running
-from .children import list_in_parent
+from .children import list_from_thread, list_in_parent
 from .claims import claim
+from .first_call import LAZY, running_first_calls
 from .recording import note_functions
 from .scopes import OpenedScopes
+from .watching import note_traced
 
 
+@tf_tracing.unconverted
 def run(
     template: HasStore,
     function: Callable[..., Any],
@@ -49,24 +51,26 @@ def run(
     call = Call(store, (function, args, kwargs), scopes)
     call.layer = watch_layers(WATCHER)
     try:
-        running_calls[call] = None
+        running_calls[call] = next_number()
         if not store.built:
             first_call.begin(call)
         if parent:
             call.join(parent, parent is outer_call)
-            if store not in parent.store.children:
+            if id(store) not in parent.store.children:
                 list_in_parent(template, parent, outer_scope)
             if parent is outer_call:
                 # The parent's numbered scopes must come out the same as when this one was opened.
                 outer_counts.note_opened(store.scope.name)
+        elif running_first_calls:
+            list_from_thread(template, [other for other in list(running_first_calls) if other.store is not store])
         if plugin or store.plugins or call.is_first or call.layer is not None:
             _prepare(call, plugin)
         call.frame, running.call = sys._getframe(), call
         scopes[SCOPE], scopes[SCOPE_COUNTS] = store.scope.duplicate(), OpenedScopes()
         thread[CREATORS] = [*others, (OUR_PRIORITY, MethodType(creator, call))]
-        result = function(*args, **kwargs) if is_eager else _trace(call, sys._getframe(2))
-        if call.endings or call.plugins or store.skippable:
-            _conclude(call, is_eager)
+        result = function(*args, **kwargs) if is_eager else _trace(template, call, sys._getframe(2))
+        if call.endings or call.plugins or type(result) in LAZY:
+            _conclude(call, result)
     except BaseException:
         _abandon(call)
         raise
@@ -74,7 +78,7 @@ def run(
         # No function is called here, so that Ctrl-C cannot come between these.
         running.call, thread[CREATORS] = outer_call, outer_creators
         scopes[SCOPE], scopes[SCOPE_COUNTS] = outer_scope, outer_counts
-        call.frame = None
+        call.frame = call.parts = None
         del running_calls[call]
     for joined in call.plugins:
         joined.returned(call, template)
@@ -95,7 +99,7 @@ def _prepare(call: Call, plugin: Plugin | None) -> None:
         for cls in KERAS_PLUGINS:
             call.part(cls)
     if call.is_first:
-        first_call.serve_waiting(call)
+        first_call.prepare(call)
 
 
 def _layer_called(layer: Any) -> None:
@@ -119,17 +123,19 @@ def _name_counted(name: str) -> None:
 WATCHER = keras_state.Watcher(_layer_called, _name_counted)
 
 
-def _conclude(call: Call, is_eager: bool) -> None:
+def _conclude(call: Call, result: Any) -> None:
     call.finish()
-    if call.store.skippable and is_eager:
-        _check_nothing_skipped(call)
+    if call.is_first or type(result) in LAZY:
+        first_call.check_result(call, result)
     for plugin in call.plugins:
         plugin.succeeded(call)
     if call.is_first:
         first_call.succeed(call)
 
 
-def _trace(call: Call, caller: FrameType) -> Any:
+def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
+    call.mark_traced(tf_graphs.default_graph())
+    note_traced(template, call)
     function, args, kwargs = call.roots
     with contextlib.ExitStack() as stack:
         if name := tf_graphs.op_name(call.store.scope.name.rpartition("/")[2]):
@@ -168,13 +174,3 @@ def _abandon(call: Call) -> None:
         call.finish()
     if call.is_first:
         first_call.end(call)
-
-
-def _check_nothing_skipped(call: Call) -> None:
-    for place, total in call.store.skippable.copy().items():
-        if 0 < call.passes.get(place, 0) < total and (entry := call.store.by_place.get(Key(place, 0))):
-            raise call.refuse(
-                f"{entry.where} makes {total} variables such as {entry.path!r}, each under a TensorFlow branch or loop "
-                f"of its own, and this eager call passed it {call.passes[place]} times, so it cannot tell which were "
-                "meant. Give each a name of its own, such as name=f'w{i}'."
-            )

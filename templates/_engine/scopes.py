@@ -14,14 +14,12 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import tf_graphs, tf_scopes
-from .._compat.roles import Role
 from .._errors import refusal
-from .._stack.frames import follow
 from .._state.published import Names
 from .._state.store import Store
 from .by_name import NamedRequests, replay
 from .call import Call, running
-from .checks import loop_refusal
+from .numbering import number_for, numbered
 
 # Eager templates have no graph in which a second use of a `unique_name_` would collide.
 _unique_names: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
@@ -154,16 +152,14 @@ class OpenedScopes(tf_scopes.ScopeCounts):
             call.store.paths.note_numbered(source.folder + default_name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        """Numbers start again on each turn of a TensorFlow loop."""
-        call, frame = running.call, sys._getframe(1)
+        """TensorFlow asks for one number after another, and takes the first that is not open. So we open the others."""
+        call, count = running.call, super().get
         assert call is not None
-        sites, _, marks = follow(frame, call.frame)
-        if any(mark.role is Role.CONVERTED_LOOP for mark in marks):
-            raise loop_refusal(call, f"the numbered scope {name!r}", frame)
-        repetitions = call.passes.repetitions(call.store, marks, sites) if marks else []
-        if not repetitions:
-            vars(self)["get"] = super().get
-        count = super().get(name, default)
-        for repetition in repetitions:
-            count = self[name] = repetition.rewind(("scope", name), count)
-        return count
+        wanted = number_for(call, name, sys._getframe(1), count)
+        for number in reversed(range(wanted)):
+            if count(numbered(name, number)):
+                break
+            self.note_opened(numbered(name, number))
+        self[numbered(name, wanted)] = 0
+        vars(self)["get"] = count  # Until the scope opens.
+        return count(name, default)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from .._compat import keras_layers, tf_checkpoints, tf_graphs
 from .._errors import refusal
-from .._stack.reach import CODE, Reach
+from .._stack.reach import owned_by
 from .._state.entries import Entry, ObjectEntry, VariableEntry
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
@@ -73,12 +73,12 @@ class _Restore(Offer):
 
     def member_dropped(self, entry: Entry) -> None:
         for path in _trackables(entry):
-            self._saved.unbind(path, is_gone=not (isinstance(entry, ChildEntry) and entry.template))
+            self._saved.unbind(path, is_gone=not (isinstance(entry, ChildEntry) and entry.template()))
 
 
 def _trackables(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, ChildEntry):
-        return {entry.path: entry.template or entry.store.part(Node)}
+        return {entry.path: entry.template() or child.part(Node)} if (child := entry.store()) else {}
     assert isinstance(entry, (VariableEntry, ObjectEntry))
     value = entry.value
     if isinstance(entry, VariableEntry) or (
@@ -86,6 +86,6 @@ def _trackables(entry: Entry) -> dict[str, Any]:
     ):
         return {entry.path: value}
     # Its variables have paths of their own. That leaves what it holds besides: lookup tables.
-    parts = Reach([value], without=CODE).everything()
+    parts = owned_by(value).everything()
     resources = [part for part in parts if issubclass(type(part), tf.saved_model.experimental.TrackableResource)]
     return {f"{entry.path}/resource_{index}": resource for index, resource in enumerate(resources)}

@@ -50,11 +50,10 @@ class _Hosting(Plugin):
     """Gives the host the template's variables after each call."""
 
     def start(self, call: Call) -> None:
-        if (host := host_of(call)) is not None:
-            if keras_state.is_in_stateless_call():
-                raise call.refuse("Keras's stateless_call cannot replace its variables. Use with_values(...) instead.")
-            if not host.trainable:
-                call.part(_Frozen)
+        if keras_state.is_in_stateless_call():
+            raise call.refuse("Keras's stateless_call cannot replace its variables. Use with_values(...) instead.")
+        if (host := host_of(call)) is not None and not host.trainable:
+            call.part(_Frozen)
 
     def returned(self, call: Call, template: Any) -> None:
         if (host := host_of(call)) is not None:

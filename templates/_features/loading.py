@@ -73,9 +73,9 @@ class _Loading(Offer):
             self._serve_existing(self._root, "")
 
     def member_added(self, entry: Entry, folder: str) -> None:
-        if isinstance(entry, ChildEntry) and entry.store is not self._root:
-            self._serve_existing(entry.store, entry.folder_under(folder))
-            self.wait_in(entry.store, entry.folder_under(folder), {self._root})
+        if isinstance(entry, ChildEntry) and (child := entry.store()) and child is not self._root:
+            self._serve_existing(child, entry.folder_under(folder))
+            self.wait_in(child, entry.folder_under(folder), {self._root})
 
     def first_call_ends(self, waiting: Waiting) -> None:
         """Checks all of the template's variables, and gives a value to those that still lack it."""
@@ -108,7 +108,7 @@ class _Loading(Offer):
         store.waiting.add(self, folder, store.built)
         if self._root.built and not self._has_more_to_give():
             store.waiting.remove(self)
-        for child, entry in store.children.copy().items():
+        for child, entry in store.live_children():
             if child not in visited:
                 self.wait_in(child, entry.folder_under(folder), visited)
 

@@ -108,7 +108,7 @@ class Matching:
         store.paths.check_numbering(store.name, ours, saved)
         visited.add(store)
         ours_under, saved_under = _by_folder(ours), _by_folder(saved)
-        for child, entry in store.children.copy().items():
+        for child, entry in store.live_children():
             if child not in visited:
                 self._check_numbering(child, ours_under.get(entry.path, []), saved_under.get(entry.path, []), visited)
 

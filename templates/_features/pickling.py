@@ -1,5 +1,7 @@
 """A store as plain data for `pickle` and `copy.deepcopy`, and back. docs/saving.md has the formats."""
 
+import collections
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -8,14 +10,16 @@ from .._compat import keras_layers
 from .._engine.call import Call, Plugin
 from .._engine.once import named_key
 from .._engine.scopes import open_scope
-from .._engine.starting_values import guard
+from .._engine.temporaries import Suspect
+from .._engine.writes import watch_writes
 from .._errors import TemplateError, refusal
-from .._stack.reach import CODE, Reach
+from .._stack.reach import Reach, owned_by
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
-from .._state.store import ChildEntry, HasStore, Store
+from .._state.store import ChildEntry, HasStore, InnerEntry, Store
 
 _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
 _FROM_OUTSIDE = "from outside"
+_UNPLACED = (None,)  # The turns of an entry from format 1, until a request has claimed it.
 
 
 def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
@@ -27,18 +31,18 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
     if not store.built:
         store.waiting.refuse_to_lose(store.name, "copy")
     by_name, by_place = store.by_name.copy(), store.by_place.copy()
-    made = (entry for entry in by_place.values() if isinstance(entry, ChildEntry) and not entry.is_kept)
-    inner = {entry.store: number for number, entry in enumerate(made)}
+    made = (entry for entry in by_place.values() if isinstance(entry, InnerEntry) and not entry.is_kept)
+    inner = {entry.value: number for number, entry in enumerate(made)}
     entries = [
         entry
         for entry in dict.fromkeys([*store.members.values(), *by_name.values(), *by_place.values()])
         if _is_copied(store, entry, owned, reachable)
-        and (not isinstance(entry, ChildEntry) or entry.template or entry.store in inner)
+        and (_store_of(entry) is None or _store_of(entry) in inner or _template_of(entry))
     ]
     numbers = {entry: number for number, entry in enumerate(entries)}
     # Keras copies a layer by saving it, so the copy's variables must be looked up in it again.
     in_keras: dict[int, Any] = {}
-    copied = {id(item): item for item in [*owned.everything(), *Reach([store], without=CODE).everything()]}
+    copied = {id(item): item for item in [*owned.everything(), *owned_by(store).everything()]}
     for keeper in copied.values():
         if keras_layers.kind_of(type(keeper)) in ("layer", "optimizer"):
             for index, variable in enumerate(keras_layers.variables_of(keeper)):
@@ -66,18 +70,34 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         ],
         "numbered": sorted(store.paths.numbered),
         "skippable": {_flat(place): passes for place, passes in store.skippable.items()},
+        "scope_numbers": {_flat_key(key): number for key, number in store.scope_numbers.items()},
     }
 
 
+def _store_of(entry: Entry) -> Any:
+    return entry.store() if isinstance(entry, ChildEntry) else entry.value if isinstance(entry, InnerEntry) else None
+
+
+def _template_of(entry: Entry) -> Any:
+    return entry.template() if isinstance(entry, ChildEntry) else None
+
+
 def _flat(place: Place) -> tuple[Any, ...]:
-    return (*place.sites, place.folder, place.name, *place.labels, *[_FROM_OUTSIDE] * place.from_outside)
+    return tuple(place)
 
 
 def _flat_key(key: Key) -> tuple[Any, ...]:
     return ("once", key.place.folder, key.place.name) if key.passes == "once" else (_flat(key.place), key.passes)
 
 
+def _key_from(flat: tuple[Any, ...]) -> Key:
+    return named_key(*flat[1:]) if flat[0] == "once" else Key(_place_from(flat[0]), flat[1])
+
+
 def _place_from(flat: tuple[Any, ...]) -> Place:
+    if isinstance(flat[0], tuple):
+        return Place(*flat)
+    # Format 1 has the sites, the folder, the name and the labels in one row.
     end = 0
     while flat[end] and not flat[end].endswith("/") and ": " in flat[end + 1]:
         end += 2
@@ -110,18 +130,20 @@ def _is_copied(store: Store, entry: Entry, owned: Reach, reachable: Reach) -> bo
 
 
 def _entry_state(entry: Any, store: Store, in_keras: dict[int, Any], inner: dict[Store, int]) -> dict[str, Any]:
-    is_child, is_object = isinstance(entry, ChildEntry), isinstance(entry, ObjectEntry)
+    is_child, is_object = _store_of(entry) is not None, isinstance(entry, ObjectEntry)
     variable = entry if isinstance(entry, VariableEntry) else VariableEntry(where="")
     regularizer = None if variable.is_kept and variable.weight else variable.regularizer
     in_layer = in_keras.get(id(entry.value)) if entry.is_kept and not is_child else None
-    number = inner.get(entry.store) if is_child else None
+    number = inner.get(_store_of(entry))
     return {
-        "value": None if number is not None or in_layer else entry.template if is_child else entry.value,
+        "value": None if number is not None or in_layer else _template_of(entry) if is_child else entry.value,
         "inner": number,
         "in_keras": in_layer,
         "keeper": entry.keeper and (in_layer[0] if in_layer else entry.keeper()),
         "is_member": store.members.get(entry.path) is entry,
-        "is_guarded": variable is entry and "assign" in vars(entry.value),
+        "is_guarded": bool(variable.writes and variable.writes.has_owner),
+        "suspect": variable.suspect and variable.suspect.as_data(),
+        "is_unseen": isinstance(entry, ChildEntry) and entry.is_unseen,
         "regularizer": _Lambda(regularizer) if "<" in getattr(regularizer, "__qualname__", "") else regularizer,
         **{"path": entry.path, "is_object": is_object, "is_kept": entry.is_kept},
         **{"is_local": variable.is_local, "part_of": variable.part_of},
@@ -150,19 +172,28 @@ def lost_regularizer(variable: tf.Variable) -> None:
 class _Copied(Plugin):
     """Refuses to make anew what the pickle has, which happens if the call that made it has been rewritten."""
 
-    def __init__(self, paths: set[str]) -> None:
+    def __init__(self, paths: set[str], without_turns: dict[Key, Entry]) -> None:
         self._paths = paths
+        # Format 1 has only counts. Its entries go to the turns in the order in which those first come.
+        self._unplaced: dict[Any, list[tuple[Key, Entry]]] = collections.defaultdict(list)
+        for key, entry in sorted(without_turns.items(), key=lambda item: int(str(item[0].passes))):
+            self._unplaced[key.place, key.keepers].append((key, entry))
 
-    def unrecorded(self, call: Call, key: Key, path: str, where: str) -> Entry | None:
+    def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
+        if row := self._unplaced.get((key.place._replace(turns=_UNPLACED), key.keepers)):
+            old_key, entry = row.pop(0)
+            call.store.forget(old_key)
+            return entry
         if path in self._paths and not key.keepers:
             raise call.refuse(
-                f"the pickle has {path!r}, but the code that made it has changed: the call at {where} is another. "
-                "Make a template of the new code, and give it the values with new.load(old.named_variables)."
+                f"the pickle has {path!r}, but the code that made it has changed: the call at {call.where(frame)} "
+                "is another. Make a template of the new code, and give it the values with "
+                "new.load(old.named_variables)."
             )
         return None
 
 
-def fill(store: Store, state: dict[str, Any]) -> None:
+def fill(store: Store, state: dict[str, Any], has_turns: bool) -> None:
     store.set_options(state["allow_new"], state["custom_getter"])
     if scope := dict(state["scope"] or {}):
         open_scope(store, scope.pop("name"))
@@ -170,21 +201,27 @@ def fill(store: Store, state: dict[str, Any]) -> None:
     inner = [Store(child["name"]) for child in state["inner"]]
     for child, child_state in zip(inner, state["inner"], strict=True):
         child.mark_inner()
-        fill(child, child_state)
+        fill(child, child_state, has_turns)
     entries = [_entry_from(saved, store, inner) for saved in state["entries"]]
     for name, number in state["by_name"].items():
         variable = store.record(name, entries[number]).value
         store.published.add_name(variable, store.names.variables, name, variable)
-    for key, number in state["by_place"].items():
-        store.record(named_key(*key[1:]) if key[0] == "once" else Key(_place_from(key[0]), key[1]), entries[number])
+    keyed = {_key_from(key): entries[number] for key, number in state["by_place"].items()}
     for place, keepers, passes, number in state["by_owner"]:
-        store.record(Key(_place_from(place), passes, tuple(map(id, keepers))), entries[number])
+        keyed[Key(_place_from(place), passes, tuple(map(id, keepers)))] = entries[number]
         entries[number].set_kept(True, pinned=tuple(keepers))
-    for place, passes in state["skippable"].items():
+    unplaced = {}
+    for key, entry in keyed.items():
+        if key.passes != "once" and (not has_turns or key.place.turns == _UNPLACED):
+            key = key._replace(place=key.place._replace(turns=_UNPLACED))
+            unplaced[key] = entry
+        store.record(key, entry)
+    for place, passes in state["skippable"].items() if has_turns else ():
         store.note_skippable(_place_from(place), passes)
+    store.remember_scope_numbers({_key_from(key): number for key, number in state.get("scope_numbers", {}).items()})
     store.paths.note_numbered(*state["numbered"])
     by_place = {entry for entry in entries if isinstance(entry, VariableEntry)} - set(store.by_name.values())
-    store.attach(_Copied({entry.path for entry in by_place}))
+    store.attach(_Copied({entry.path for entry in by_place}, unplaced))
     if state["built"]:
         store.commit()
 
@@ -200,16 +237,19 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
     if saved["is_object"]:
         entry = ObjectEntry(value=value, **common)
         store.paths.give_folder(value, path + "/")
-    elif saved["inner"] is not None:
-        entry = ChildEntry(store=inner[saved["inner"]], **common)
-    elif isinstance(value, HasStore):
-        entry = ChildEntry(store=value._store, template=value, **common)
+    elif saved["inner"] is not None and not saved["is_member"]:
+        entry = InnerEntry(value=inner[saved["inner"]], **common)
+    elif saved["inner"] is not None or isinstance(value, HasStore):
+        child = value._store if value else inner[saved["inner"]]
+        return store.add_child(child, value, store.paths.take(path), common["where"], saved.get("is_unseen", False))
     else:
         regularizer = lost_regularizer if saved["regularizer"] is ... else saved["regularizer"]
         own = {"is_local": saved["is_local"], "part_of": saved["part_of"], "regularizer": regularizer}
         entry = VariableEntry(value=value, weight=weight, **own, **common)
-        if saved["is_guarded"]:
-            guard(entry, store.name)
+        if saved.get("suspect"):
+            entry.set_suspect(Suspect.from_data(saved["suspect"]))
+        if saved["is_guarded"] or entry.suspect:
+            watch_writes(entry, saved["is_guarded"])
     if keeper is not None:
         entry.set_kept(True, keeper, pinned=(keeper,))
         if not saved["in_keras"]:

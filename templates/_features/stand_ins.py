@@ -42,9 +42,7 @@ class StandIns(Plugin):
 
 
 def positions_of_children(template: Any) -> list[Position]:
-    stores = [template._store]
-    for store in stores:
-        stores += [child for child in store.children if child not in stores]
+    stores = template._store.family()
     earlier = next((plugin for plugin in stores[0].plugins if isinstance(plugin, StandIns)), Plugin())
     templates, positions = _reachable_templates(template.func), []
     for original in templates:

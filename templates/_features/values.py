@@ -10,6 +10,7 @@ import tensorflow as tf
 from .._compat.roles import Role
 from .._compat.tf_tracing import unconverted
 from .._engine.call import Call, Plugin
+from .._engine.checks import repeated_by
 from .._engine.run import run
 from .._errors import listing, refusal
 from .._stack.frames import follow
@@ -35,7 +36,13 @@ class Values(Plugin):
         if id(entry.value) not in self._values or not self._outermost:
             return value
         self.used.add(id(entry.value))
-        for mark in follow(sys._getframe(1), self._outermost.frame)[2]:
+        stack = follow(sys._getframe(1), self._outermost.frame)
+        if stack.marks and (repeater := repeated_by(stack)):
+            raise call.refuse(
+                f"with_values cannot replace {entry.path!r} under {repeater}: the gradient would be computed later, "
+                "with the template's own variable. Leave that out of the function for this use."
+            )
+        for mark in stack.marks:
             if mark.role is Role.FUNCTION and self._outermost.is_outside(mark.frame.f_locals["self"]):
                 raise call.refuse(
                     f"with_values cannot replace {entry.path!r}: a tf.function inside the template would keep the "
@@ -55,6 +62,10 @@ def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]
         )
     values = {id(named[path].value): _checked(store, path, named[path], value) for path, value in mapping.items()}
     entries = {path: named[path] for path in mapping}
+    unseen = (child for member in store.family() for child, entry in member.live_children() if entry.is_unseen)
+    for _, entry in (pair for child in unseen for pair in child.variables()):
+        if id(entry.value) in values:
+            raise _cannot_replace(store, entry.path, entry)
 
     @unconverted
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -98,6 +109,6 @@ def _cannot_replace(store: Store, path: str, entry: VariableEntry) -> Exception:
     return refusal(
         store.name,
         f"with_values cannot replace {path!r} (from {entry.where}): the function does not ask for it on each call, "
-        "as a captured or once(...) object, an inner tf.function or a partitioned variable holds it. "
+        "as a captured or once(...) object, an inner tf.function, another thread or a partitioned variable holds it. "
         "Make it, or the layer that has it, in the template's body.",
     )

@@ -57,7 +57,7 @@ def _plain_eager_execution() -> Iterator[None]:
         warnings.simplefilter("ignore")
         # Collections and Keras 2's name counters belong to the default graph, also eagerly.
         stack.enter_context(tf.Graph().as_default())
-        stack.enter_context(tf_graphs.context.eager_mode())  # type: ignore[attr-defined]
+        stack.enter_context(tf_graphs.eager_mode())
         stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(False)
         # Keras 2 changes a class's bases as it makes a layer, to suit either eager execution or a v1 graph.

@@ -1,5 +1,6 @@
 """Small programs with known results. Each goes wrong if something that `_compat` knows by name has changed."""
 
+import functools
 import random
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_layers, keras_state, roles, tf_graphs
+from .._compat import keras_layers, keras_state, roles, tf_graphs, tf_tracing
 from .._decorators import template
 from .._errors import TemplateError
 from .._inside import get_variable, scratch
@@ -70,28 +71,49 @@ def converted_loops() -> bool:
 
 @probe("tf.cond and other branches")
 def branches() -> bool:
-    def branch(flag: Any, kind: str) -> Any:
-        if flag if kind == "if" else False:
-            one()
-        _ = kind == "else" and (one() if flag else 0.0)
-        _ = kind == "and" and (flag and one() > 0)
-        _ = kind == "or" and (~flag or one() > 0)
-        _ = kind == "cond" and tf.cond(flag, one, lambda: 0.0)
-        _ = kind == "switch" and tf.switch_case(tf.cast(flag, tf.int32), [lambda: 0.0, one])
+    def make(value: float) -> Any:
+        return tf.Variable(value) + 0.0
 
-    def notices_a_skipped_turn(kind: str) -> bool:
-        model, flags = fresh(lambda flags: [branch(flag, kind) for flag in flags]), tf.unstack([False, True])
-        model.build(flags)
-        return refuses("cannot tell which", model, flags)
+    def choose(flag: Any) -> list[Any]:
+        arms = [functools.partial(make, value) for value in (1.0, 2.0)]
+        chosen = [tf.cond(flag, *arms), tf.switch_case(tf.cast(~flag, tf.int32), arms)]
+        return [*chosen, tf_tracing.smart_cond(flag, *arms), make(1.0) if flag else make(2.0)]
 
-    return all(map(notices_a_skipped_turn, ("if", "else", "and", "or", "cond", "switch")))
+    model = fresh(choose)
+    model.build(tf.TensorSpec([], tf.bool))
+    return [list(map(float, model(tf.constant(flag)))) for flag in (True, False)] == [[1] * 4, [2] * 4]
 
 
 @probe("a tf.function inside a template")
 def inner_function() -> bool:
     # The first call traces twice, since the initial value is an input. Each of the others traces once.
-    inner = tf.function(lambda x, _: tf.Variable(x) + 0.0, autograph=False)
+    inner = tf.function(lambda x, _: tf.Variable(x, name="v") + 0.0, autograph=False)
     return len(paths(lambda: (inner(tf.ones([]), 1), inner(1.0, 2), inner.get_concrete_function(1.0, 3)))) == 1
+
+
+@probe("watching a first call's ops")
+def watching() -> bool:
+    child = fresh(one)
+    (traced := tf.function(child))()
+    is_listed = paths(lambda: traced()) == ["probe/Variable"]
+    return is_listed and refuses("scratch()", fresh(lambda x: tf.Variable(x + 1)), tf.ones(1))
+
+
+@probe("writes to a variable")
+def writes() -> bool:
+    def start() -> Any:
+        (first := tf.Variable(1.0)).assign(2.0)
+        return tf.Variable(first + 1) + 0
+
+    kinds = (lambda v: v[0].assign(1.0), lambda v: v.scatter_nd_update([[0]], [1.0]))
+    is_refused = all(refuses("slice", fresh(lambda write: write(tf.Variable([0.0]))), write) for write in kinds)
+    return is_refused and float(tf.function(fresh(start), autograph=False)()) == 3
+
+
+@probe("tf.custom_gradient")
+def custom_gradient() -> bool:
+    model = fresh(tf.custom_gradient(lambda x: (x * one(), lambda dy, variables: (dy * one(), [dy]))))
+    return refuses("custom_gradient", model, 1.0) and refuses("custom_gradient", model.build, tf.ones([]))
 
 
 @probe("tf.recompute_grad")
@@ -123,7 +145,7 @@ def creation() -> bool:
     def count(x: Any) -> Any:
         with scratch():
             temporary = tf.Variable(x)
-        return tf.Variable(x).assign_add(1.0) + temporary.assign_add(1.0)
+        return tf.Variable(lambda: x).assign_add(1.0) + temporary.assign_add(1.0)
 
     step = tf.function(fresh(count), autograph=False)
     return [float(step(tf.constant(x))) for x in (1.0, 10.0)] == [4, 14]

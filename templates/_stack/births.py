@@ -7,10 +7,11 @@ again only by a newer object, which is then noted in its turn.
 
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-# The calls that are running, in any thread. The engine adds and removes each.
-running_calls: dict[object, None] = {}
+next_number = itertools.count().__next__
+# The calls that are running in any thread, with the `next_number()` of their start. The engine adds and removes them.
+running_calls: dict[object, int] = {}
 
 _LONGEST_YOUNG_LIST = 10_000
 
@@ -20,12 +21,11 @@ class _Register:
 
     def __init__(self) -> None:
         self._order: dict[int, int] = {}
-        self._numbers = itertools.count()
 
     def _young_objects(self) -> Iterator[tuple[int, int]]:
         # Lazy, so that `|=` lists and notes them in one step, which no other thread can come between.
         objects = itertools.chain.from_iterable(map(gc.get_objects, [0]))
-        return zip(map(id, objects), self._numbers, strict=False)
+        return zip(map(id, objects), iter(next_number, None), strict=False)
 
     def before_collection(self, phase: str, details: object) -> None:
         if phase == "start":
@@ -34,16 +34,20 @@ class _Register:
                 return
             self._order |= self._young_objects()
 
-    def is_newer(self, item: object, than: object) -> bool:
-        """Whether `item` was made after `than`, which was itself made while a call was running."""
-        first = next(self._numbers)
+    def newer_than(self, other: object) -> Callable[[object], bool]:
+        """Tells, of the objects that exist now, those made after `other`. A call must have been running since then."""
+        first = next_number()
         self._order |= self._young_objects()
-        if next(self._numbers) - first > _LONGEST_YOUNG_LIST:
+        if next_number() - first > _LONGEST_YOUNG_LIST:
             gc.collect(0)  # None came by itself, as when a full buffer frees one object for each that it gains.
-        order = self._order
-        return order.get(id(item), -1) > order.get(id(than), -1)
+        order, start = self._order, running_calls.get(other, -1)  # In case a collection took it unnoted.
+        return lambda item: order.get(id(item), -1) > max(order.get(id(other), -1), start)
 
 
 _register = _Register()
 gc.callbacks.append(_register.before_collection)
-is_newer = _register.is_newer
+newer_than = _register.newer_than
+
+
+def is_newer(item: object, than: object) -> bool:
+    return newer_than(than)(item)

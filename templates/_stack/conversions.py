@@ -1,6 +1,7 @@
 """Leads from a call in the code that AutoGraph generated back to the call that the user wrote."""
 
 import ast
+import operator
 
 from .._compat import tf_tracing
 from .source import Source
@@ -12,7 +13,7 @@ def before_conversion(
     """The call that AutoGraph rewrote into `call`: in the same statement, to the same name."""
     callee = _callee(call)
     statement = next(node for node in generated.ancestors(call) if isinstance(node, ast.stmt))
-    original = _original_of(statement, written, conversion)
+    original = original_of(statement, written, conversion)
     if callee is None or original is None:
         return None
     rank = _calls_to(callee, statement).index(call)
@@ -20,14 +21,31 @@ def before_conversion(
     return candidates[min(rank, len(candidates) - 1)] if candidates else None
 
 
-def _original_of(statement: ast.stmt, written: Source, conversion: tf_tracing.Conversion) -> ast.AST | None:
+def is_users_call(call: ast.Call) -> bool:
+    """Whether a generated call stands for one in the source. AutoGraph also adds some for a `super()` and the like."""
+    return _operator(call) == "converted_call" and _callee(call) not in ("dict", "tuple")
+
+
+def _shift(written: Source, conversion: tf_tracing.Conversion) -> tuple[int, int]:
+    """Under `functools.wraps`, AutoGraph counts lines and columns from the wrapped function's start."""
+    starting = (outer for node in written.on_line[conversion.code.co_firstlineno] for outer in written.ancestors(node))
+    definition = next((node for node in starting if isinstance(node, ast.FunctionDef)), None)
+    if definition is None or not conversion.origins:
+        return 0, 0
+    line, column = min(conversion.origins.values())
+    return definition.lineno - line, definition.col_offset - column
+
+
+def original_of(statement: ast.AST, written: Source, conversion: tf_tracing.Conversion) -> ast.AST | None:
     code = conversion.code
     if code.co_name == "<lambda>":
         # AutoGraph converts a lambda only if its parameters tell it from its neighbours.
         names = list(code.co_varnames[: code.co_argcount])
         lambdas = (node for node in written.on_line[code.co_firstlineno] if isinstance(node, ast.Lambda))
         return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
-    line, column = conversion.origins.get(statement.lineno, (0, 0))
+    if (origin := conversion.origins.get(vars(statement)["lineno"])) is None:
+        return None
+    line, column = map(operator.add, origin, _shift(written, conversion))
     nodes = [node for node in written.on_line[line] if vars(node)["col_offset"] <= column] or written.on_line[line]
     return next(
         (outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None

@@ -1,18 +1,19 @@
 """Walks the stack between a template and a request for a variable."""
 
-import sysconfig
-from collections.abc import Iterator
+import sys
+import threading
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
 from .._compat.roles import Role
-from .sites import Site, describe, known
+from .sites import INSTALLED, Site, describe, known
 
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
 
 
 class Mark(NamedTuple):
-    """A library frame with a role, the frame that it called, and the number of sites under it."""
+    """A library frame with a role, the frame that it called, and the number of steps under it."""
 
     role: Role
     frame: FrameType
@@ -20,26 +21,48 @@ class Mark(NamedTuple):
     depth: int
 
 
-def follow(frame: FrameType | None, stop: FrameType | None) -> tuple[list[str], list[FrameType], list[Mark]]:
-    """The sites, method frames and marks from `frame` out to `stop`, innermost first."""
+class Step(NamedTuple):
+    """A frame of the user's code, and its site."""
+
+    frame: FrameType
+    site: Site
+
+
+class Stack(NamedTuple):
+    """The frames between a request and its template, innermost first."""
+
+    sites: list[str]  # The module and the name of each site.
+    methods: list[FrameType]
+    marks: list[Mark]
+    steps: list[Step]
+
+
+def follow(frame: FrameType | None, stop: FrameType | None) -> Stack:
     sites: list[str] = []
-    methods = []
-    marks = []
-    callee = None
+    steps: list[Step] = []
+    methods, marks, callee = [], [], None
     while frame is not stop and frame is not None:
         code = known.get(id(frame.f_code)) or describe(frame.f_code, frame.f_globals)
         if code.is_notable:
             if not code.is_library:
-                if name := (code.sites.get(frame.f_lasti) or code.site(frame)).name:
+                site = code.sites.get(frame.f_lasti) or code.site(frame)
+                # Comprehensions and AutoGraph split one function into several frames, which the other mode lacks.
+                if site.name or site.is_blind or (site.node and (not steps or _is_another(steps[-1].site, site))):
+                    steps.append(_new(Step, (frame, site)))
+                if site.name:
                     # Not part of the site: AutoGraph shares one conversion among equal functions.
-                    sites += (frame.f_globals.get("__name__", ""), name)
+                    sites += (frame.f_globals.get("__name__", ""), site.name)
             elif code.role:
-                marks.append(Mark(code.role, frame, callee, len(sites)))
+                marks.append(Mark(code.role, frame, callee, len(steps)))
             if code.is_method:
                 methods.append(frame)
         callee = frame
         frame = frame.f_back
-    return sites, methods, marks
+    return _new(Stack, (sites, methods, marks, steps))
+
+
+def _is_another(inner: Site, outer: Site) -> bool:
+    return inner.definition is not outer.definition or inner.source is not outer.source
 
 
 def has_marks(frame: FrameType | None, stop: FrameType | None) -> bool:
@@ -48,25 +71,30 @@ def has_marks(frame: FrameType | None, stop: FrameType | None) -> bool:
         try:
             if known[id(frame.f_code)].role:
                 return True
-            frame = frame.f_back
         except KeyError:
             describe(frame.f_code, frame.f_globals)
+            continue
+        frame = frame.f_back
     return False
 
 
-def user_sites(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[Site]:
-    while frame is not stop and frame is not None:
-        code = describe(frame.f_code, frame.f_globals)
-        if not code.is_library:
-            yield code.sites.get(frame.f_lasti) or code.site(frame)
-        frame = frame.f_back
+def current_task() -> object:
+    """The item of a thread pool that this thread is working on, or else the thread."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_pools = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("concurrent.futures.thread", "run")
+        if is_pools and hasattr(task := frame.f_locals["self"], "future"):
+            return task
+    return threading.current_thread()
 
 
 def location(frame: FrameType | None, stop: FrameType | None = None) -> str:
     """The user's file and line for a message: the nearest, unless an installed package has that."""
-    installed = None
-    for site in user_sites(frame, stop):
-        if site.name and not site.location.startswith(_INSTALLED):
-            return site.location
-        installed = installed or site.location
+    installed: str | None = None
+    while frame is not stop and frame is not None:
+        if not (code := describe(frame.f_code, frame.f_globals)).is_library:
+            site = code.sites.get(frame.f_lasti) or code.site(frame)
+            if site.name and not site.location.startswith(INSTALLED):
+                return site.location
+            installed = installed or site.location
+        frame = frame.f_back
     return installed or (location(stop) if stop else "an unknown line")

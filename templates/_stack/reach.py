@@ -3,7 +3,7 @@
 import collections
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,9 +14,6 @@ from .._errors import PACKAGE
 _LEAVES = (ModuleType, FrameType, CodeType, tf.Tensor, tf.Variable, tf.Graph, tf.Operation, tf.DType)
 _FOREIGN = sys.stdlib_module_names - {"__main__"} | {"tensorflow", "keras", "tf_keras", "numpy", "sonnet", PACKAGE}
 
-# Leave these out to find what an object has, and not what its methods refer to.
-CODE = (FunctionType, type)
-
 
 class Opaque:
     """An object of ours that tells a walk where to go on, to keep it out of our records."""
@@ -26,11 +23,15 @@ class Opaque:
 
 
 class Reach:
-    """A breadth-first walk that goes only as far as it is asked to."""
+    """A breadth-first walk that goes only as far as it is asked to.
 
-    def __init__(self, roots: Iterable[Any], without: tuple[type, ...] = ()) -> None:
-        self._without = without
+    It looks into an object only if `within(holder, object)` allows. It finds those that it does not look into, too.
+    """
+
+    def __init__(self, roots: Iterable[Any], within: Callable[[Any, Any], Any] | None = None) -> None:
+        self._within = within
         self._seen = {id(root): root for root in roots}
+        self._holders: dict[int, Any] = {}
         self._frontier = collections.deque(self._seen.values())
 
     def __contains__(self, target: object) -> bool:
@@ -43,11 +44,32 @@ class Reach:
             self._expand(self._frontier.popleft())
         return list(self._seen.values())
 
-    def _expand(self, item: Any) -> None:
-        if not issubclass(type(item), self._without):
-            found = {id(part): part for part in _parts(item) if gc.is_tracked(part) and id(part) not in self._seen}
-            self._seen.update(found)
-            self._frontier.extend(found.values())
+    def way_to(self, target: object) -> list[Any]:
+        """The shortest chain of objects from a root to `target`, with both. Empty if there is none."""
+        way = [target] if target in self else []
+        while way and id(way[-1]) in self._holders:
+            way.append(self._holders[id(way[-1])])
+        return way[::-1]
+
+    def references_to(self, target: object) -> int:
+        count = 0
+        while self._frontier:
+            count += sum(part is target for part in self._expand(self._frontier.popleft()))
+        return count
+
+    def _expand(self, item: Any) -> list[Any]:
+        parts = list(filter(gc.is_tracked, _parts(item)))
+        for part in parts:
+            if id(part) not in self._seen:
+                self._seen[id(part)], self._holders[id(part)] = part, item
+                if self._within is None or self._within(item, part):
+                    self._frontier.append(part)
+        return parts
+
+
+def owned_by(root: Any) -> Reach:
+    """What an object has, and not what its functions and classes refer to."""
+    return Reach([[root]], within=lambda _, item: not issubclass(type(item), (FunctionType, type)))
 
 
 def _parts(item: Any) -> Iterable[Any]:

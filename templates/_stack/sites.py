@@ -9,32 +9,46 @@ import dis
 import functools
 import linecache
 import re
+import sysconfig
 import weakref
 import zlib
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._compat import tf_tracing
-from .._compat.bytecode import is_call
+from .._compat.bytecode import is_call, lacks_columns
 from .._compat.roles import KERAS_PACKAGES, role_of
 from .._errors import PACKAGE, TemplateError
-from .conversions import before_conversion
+from .conversions import before_conversion, is_users_call, original_of
+from .loops import loops_around
 from .source import Source, parse
+from .syntax import function_around, guards_of
 
 _LIBRARIES = ("tensorflow", *KERAS_PACKAGES)
+INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 _OURS = f"{PACKAGE}._"
 # Sonnet has a decorator that makes one call eagerly and another in a graph.
 _PASSING_ON = (_OURS, "sonnet.src.utils")
 _ARM = re.compile(r"\b(?:if_(true|false)|(true|false)_fn)\b")
 
 
-class Site(NamedTuple):
-    """A call in the user's code. Its `name` is empty if the other mode has no such call."""
+class Site:
+    """A call in the user's code. Its `name` is empty if it is no call, or if the other mode has no such call."""
 
-    name: str
-    location: str
-    in_tensor_loop: bool = False
+    is_blind = False  # Whether it cannot be matched with its site in the other mode, for want of source positions.
+    statement = ""  # In place of a name: the text of a statement that runs code without a call, as `for` does.
+
+    def __init__(self, name: str, location: str, source: Source, node: ast.AST | None = None) -> None:
+        self.name, self.location, self.source = name, location, source
+        self.node = node  # The call, or else its statement. None if there is no source.
+        self.function = function_around(source, node) if node else None
+        self.definition = node and next((n for n in source.ancestors(node) if isinstance(n, ast.FunctionDef)), None)
+        self.loops = tuple(loops_around(source, node)) if node else ()
+        # An installed layer takes the same branches whenever it is given the same arguments.
+        self.guards = guards_of(source, node, self.function) if node and not location.startswith(INSTALLED) else []
+        if isinstance(node, ast.stmt):
+            self.statement = source.describe_statement(node)
 
 
 class Code:
@@ -88,24 +102,32 @@ class Code:
         op, nodes = self._running(frame)
         if len(nodes) > 1:
             return self._site_of(self._one_of(nodes, frame), frame)
-        site = self._site_of(nodes[0], frame) if nodes else Site("", _location(frame))
+        site = self._site_of(nodes[0] if nodes else None, frame)
         if is_call(op) and not nodes and not self.generated:
             code = frame.f_code
             digest = zlib.crc32(repr((code.co_code, code.co_names, getattr(op, "positions", None))).encode())
-            site = site._replace(name=f"{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}")
+            site = Site(f"{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}", site.location, site.source)
+        site.is_blind |= bool(self._index[0].on_line) and lacks_columns(op)
         self.sites[frame.f_lasti] = site
         return site
 
-    def _site_of(self, node: ast.AST, frame: FrameType) -> Site:
+    def _site_of(self, node: ast.AST | None, frame: FrameType) -> Site:
         source, file = self._index[0], frame.f_code.co_filename
-        if self.generated and isinstance(node, ast.Call):
+        statement, is_lost = source.statement_at(frame.f_lineno), False
+        if self.generated:
             original = self.generated.code
             written = parse("".join(describe(original, frame.f_globals).lines))
-            node = before_conversion(node, source, written, self.generated) or ast.Pass()
-            source, file = written, original.co_filename
-        if not isinstance(node, ast.Call):
-            return Site("", _location(frame))
-        return Site(source.describe(node), f"{file}:{node.lineno}", _in_tensor_loop(node, source))
+            was_call = isinstance(node, ast.Call) and is_users_call(node)
+            node = before_conversion(node, source, written, self.generated) if isinstance(node, ast.Call) else None
+            origin = original_of(statement, written, self.generated) if statement else None
+            statement = written.statement_at(vars(origin)["lineno"]) if origin else None
+            source, file, is_lost = written, original.co_filename, was_call and node is None
+        if isinstance(node, ast.Call):
+            return Site(source.describe(node), f"{file}:{node.lineno}", source, node)
+        statement = statement and source.statement_at(statement.lineno)
+        site = Site("", f"{file}:{statement.lineno}" if statement else _location(frame), source, statement)
+        site.is_blind = is_lost
+        return site
 
 
 # By id, since hashing a code object hashes all of its contents.
@@ -148,14 +170,3 @@ def remembered_source(function: Any) -> Iterator[None]:
 
 def _location(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _in_tensor_loop(call: ast.Call, source: Source) -> bool:
-    inner: ast.AST = call
-    for node in source.ancestors(call):
-        if isinstance(node, (ast.FunctionDef, ast.Lambda)):
-            break
-        if isinstance(node, ast.For) and inner in node.body and ast.unparse(node.iter).startswith("tf.range("):
-            return True
-        inner = node
-    return False

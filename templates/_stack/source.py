@@ -9,6 +9,7 @@ import functools
 import gc
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -63,11 +64,21 @@ class Source:
             function = "".join(f".{name}" for name in reversed(names))
             seen: collections.Counter[str] = collections.Counter()
             for other in self._calls_of[function]:
-                # Python versions differ in the spaces, brackets and quotes that they print.
-                text = re.sub(r"""[\s()'"]""", "", ast.unparse(other))
+                text = _plain_text(other)
                 self._descriptions[other] = f"{function}: {text} #{seen[text]}"
                 seen[text] += 1
         return self._descriptions[call]
+
+    def statement_at(self, line: int) -> ast.stmt | None:
+        around = (outer for node in self.on_line.get(line, ())[:1] for outer in self.ancestors(node))
+        return next((node for node in around if isinstance(node, ast.stmt)), None)
+
+    def describe_statement(self, statement: ast.stmt) -> str:
+        """Like `describe`, by its first line, since the lines under that may change."""
+        around = next((node for node in self.ancestors(statement) if isinstance(node, _DEFINITIONS)), statement)
+        peers = [node for node in ast.walk(around) if type(node) is type(statement)]
+        texts = [_plain_text(node, first_line=True) for node in peers[: peers.index(statement) + 1]]
+        return f"{texts[-1]} #{texts.count(texts[-1]) - 1}"
 
     def locate(self, code: CodeType) -> dict[int, list[ast.AST]]:
         """The expression behind each call instruction of `code`, by offset.
@@ -75,14 +86,22 @@ class Source:
         There are several only on Python 3.10, where equal lambdas on one line share their code.
         """
         if sys.version_info >= (3, 11):
-            calls = filter(bytecode.is_call, dis.get_instructions(code))
-            ends = {op.offset: (at.end_lineno, at.end_col_offset) for op in calls if (at := op.positions)}
-            return {offset: [self._ending_at[end]] for offset, end in ends.items() if end in self._ending_at}
+            ends = [
+                (op, (at.end_lineno, at.end_col_offset)) for op in dis.get_instructions(code) if (at := op.positions)
+            ]
+            found = ((op, self._ending_at[end]) for op, end in ends if end in self._ending_at)
+            return {op.offset: [node] for op, node in found if bytecode.runs_call(op, node)}
         else:
             candidates = self.on_line[code.co_firstlineno]
             if code.co_name not in bytecode.ANONYMOUS:
                 candidates = [outer for node in candidates for outer in self.ancestors(node)]
             return bytecode.locate_without_columns(code, candidates)
+
+
+def _plain_text(node: ast.AST, first_line: bool = False) -> str:
+    """Python versions differ in the spaces, brackets and quotes that they print."""
+    text = ast.unparse(node)
+    return re.sub(r"""[\s()'"]""", "", text.partition("\n")[0] if first_line else text)
 
 
 @functools.lru_cache(maxsize=64)
@@ -97,7 +116,9 @@ def _tree_of(text: str) -> ast.AST:
     was_enabled = gc.isenabled()
     try:
         gc.disable()
-        return ast.parse(text)
+        with warnings.catch_warnings():  # Python warned when it compiled the file. Now a filter might make that fail.
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
     except SyntaxError:  # The file was edited after Python read it.
         return ast.parse("")
     finally:

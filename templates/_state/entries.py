@@ -1,6 +1,7 @@
 """What a template records of each thing that it makes, and the keys that it finds them by."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Place(NamedTuple):
     name: str | None
     labels: tuple[str, ...] = ()  # The names of the layers that ask.
     from_outside: bool = False  # Whether an object that is older than the call asks.
+    turns: tuple[Hashable, ...] = ()  # The turn of each Python loop and the arm of each branch, innermost first.
 
 
 class Key(NamedTuple):
@@ -59,6 +61,16 @@ class Entry:
     is_kept: bool = False  # Whether an outside or `once` object holds it, and so will not ask for it again.
     keeper: Callable[[], Any] | None = None  # Gives that outside object.
     pinned: tuple[Any, ...] = ()  # Objects whose ids are in its key, and must not go to others.
+    traced_in: weakref.WeakSet[Any] | None = None  # Inner `tf.function`s whose graphs hold it.
+    holding: Any = None  # Where the function has put it, until that is known to be no cache.
+
+    def set_holding(self, holding: Any) -> None:
+        self.holding = holding
+
+    def note_traced_in(self, function: Any) -> None:
+        if self.traced_in is None:
+            self.traced_in = weakref.WeakSet()
+        self.traced_in.add(function)
 
     def set_path(self, path: str) -> None:
         self.path = path
@@ -90,8 +102,9 @@ class VariableEntry(Entry):
     weight: Weight | None = None  # What the Keras layer that keeps it says of it.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
-    first_layer: weakref.ref[Any] | None = None  # The inline layer that made it, until a second has got it.
-    traced_in: weakref.WeakSet[Any] | None = None  # Inner `tf.function`s whose graphs hold it.
+    suspect: Any = None  # What tells whether it is meant to be a temporary.
+    shapes: list[Any] | None = None  # The shapes and sizes that its callable initial value referred to.
+    writes: Any = None  # What watches the writes to it.
     restored_at: int | None = None  # When the `load` or restore that gave it a value was asked for.
 
     @property
@@ -109,8 +122,18 @@ class VariableEntry(Entry):
     def set_regularizer(self, regularizer: Callable[[Any], Any]) -> None:
         self.regularizer = regularizer
 
-    def set_first_layer(self, layer: object) -> None:
-        self.first_layer = None if layer is None else weakref.ref(layer)
+    def set_suspect(self, suspect: Any) -> None:
+        self.suspect = suspect
+
+    def set_shapes(self, shapes: list[Any]) -> None:
+        self.shapes = shapes
+
+    def set_writes(self, writes: Any) -> None:
+        self.writes = writes
+
+    @functools.cached_property
+    def is_scalar(self) -> bool:
+        return self.value.shape.rank == 0
 
     def follow(self, weight: Weight) -> None:
         """Takes over what Keras decided about the variable after it was created."""
@@ -121,11 +144,6 @@ class VariableEntry(Entry):
             self.regularizer = settings.regularizer
         trainable = self.value.trainable if self.is_kept else settings.trainable
         tf_variables.amend_variable(self.value, trainable, settings.constraint)
-
-    def note_traced_in(self, function: Any) -> None:
-        if self.traced_in is None:
-            self.traced_in = weakref.WeakSet()
-        self.traced_in.add(function)
 
     def overwrite(self, value: Any) -> None:
         """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""

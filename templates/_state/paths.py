@@ -52,6 +52,10 @@ class Paths:
             weakref.finalize(owner, self._folders.pop, id(owner), None)
         return folder
 
+    def release(self, path: str) -> None:
+        self._taken.discard(path)
+        self._next_number.clear()
+
     def keep_only(self, paths: Iterable[str]) -> None:
         self._taken = {folder for path in paths for folder in _with_folders(path)}
         self._next_number.clear()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -31,11 +32,19 @@ class HasStore(Opaque):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class ChildEntry(Entry):
-    """A template that another calls or makes."""
+class InnerEntry(Entry):
+    """A template that another makes anew on each call. Its store is what lasts."""
 
-    store: Store
-    template: Any = None  # None for one that the parent makes anew on each call: only its store lasts.
+    value: Store
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ChildEntry(Entry):
+    """A template that another calls. The parent does not keep it alive: it may only have been passed in."""
+
+    store: Callable[[], Store | None]
+    template: Callable[[], Any]  # Gives None for an inner template.
+    is_unseen: bool  # Whether it runs where the parent's call cannot reach: in a traced graph or another thread.
 
     def folder_under(self, prefix: str) -> str:
         """Where the child's own paths start. One with an empty name has no folder."""
@@ -63,12 +72,12 @@ class Store(Opaque):
         self.by_name: dict[str, VariableEntry] = {}  # What `get_variable` made, by full name.
         self.by_place: dict[Key, Entry] = {}  # All else that it made.
         self.members: dict[str, Entry] = {}  # What the template lists, by path.
-        self.children: dict[Store, ChildEntry] = {}  # The members that are templates.
-        self.module_view: list[Any] = []  # The members in the form in which a parent `tf.Module` finds them.
+        self.children: dict[int, ChildEntry] = {}  # The members that are templates, by the id of their store.
         self.objects: list[ObjectEntry] = []  # What `once` keeps.
-        # For each inner `tf.function`: the sites of its first trace, and the call's counts then.
+        # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.skippable: dict[Place, int] = {}  # Places that one call passed under several branches, and how often.
+        self.skippable: dict[Place, int] = {}  # Places with several variables that go by count alone, and how many.
+        self.scope_numbers: dict[Key, int] = {}  # The number of each scope that has a `default_name`.
 
         self.paths = Paths()  # The paths in use.
         self.published = Published()  # What it has put in TF1's collections.
@@ -99,15 +108,18 @@ class Store(Opaque):
     def mark_inner(self) -> None:
         self.is_inner = True
 
-    def first_trace_of(self, function: Any, sites: list[str]) -> tuple[list[str], dict[Hashable, int]]:
-        return self._functions.setdefault(function, (sites, {}))
+    def first_trace_of(self, function: Any, sites: list[str], turns: list[Any]) -> tuple[Any, Any, dict[Hashable, int]]:
+        return self._functions.setdefault(function, (sites, turns, {}))
+
+    def remember_scope_numbers(self, numbers: dict[Key, int]) -> None:
+        self.scope_numbers.update(numbers)
 
     def note_skippable(self, place: Place, passes: int) -> None:
         self.skippable[place] = max(passes, self.skippable.get(place, 0))
 
     def record(self, key: Key | str, entry: Any) -> Any:
         """Records an entry under a key or a full name, unless another has that. Returns the one that has it."""
-        if isinstance(entry, ObjectEntry):
+        if isinstance(entry, ObjectEntry) and entry not in self.objects:
             self.objects.append(entry)
         return self.by_name.setdefault(key, entry) if isinstance(key, str) else self.by_place.setdefault(key, entry)
 
@@ -119,7 +131,8 @@ class Store(Opaque):
 
     def add(self, entry: Entry) -> None:
         """Lists an entry under its path, and gives it what was saved for that path."""
-        self._show(entry)
+        self.members[entry.path] = entry
+        Store.additions += 1
         if not isinstance(entry, VariableEntry):
             for offer, folder in self.waiting.offers:
                 offer.member_added(entry, folder)
@@ -132,14 +145,20 @@ class Store(Opaque):
         if self.built:
             self.make_final([entry])
 
-    def _show(self, entry: Entry) -> None:
-        self.members[entry.path] = entry
-        Store.additions += 1
-        if isinstance(entry, ChildEntry):
-            self.children[entry.store] = entry
-            self.module_view.append(entry.template or entry.store.module_view)
-        elif isinstance(entry, VariableEntry):
-            self.module_view.append(entry.value)
+    def add_child(self, child: Store, template: Any, path: str, where: str, is_unseen: bool = False) -> ChildEntry:
+        forget = functools.partial(_forget_child, weakref.ref(self), id(child))
+        reference = weakref.ref(template) if template else lambda: None
+        entry = ChildEntry(
+            store=weakref.ref(child, forget), template=reference, is_unseen=is_unseen, path=path, where=where
+        )
+        if self.graph:  # The graph keeps the variables in any case.
+            entry.set_kept(False, pinned=(child, template))
+        self.children[id(child)] = entry
+        self.add(entry)
+        return entry
+
+    def live_children(self) -> list[tuple[Store, ChildEntry]]:
+        return [(child, entry) for entry in self.children.copy().values() if (child := entry.store())]
 
     def variables(self, prefix: str = "", visited: set[int] | None = None) -> Iterator[tuple[str, VariableEntry]]:
         """Each variable of this template and those under it, once, with its path."""
@@ -148,9 +167,17 @@ class Store(Opaque):
             if isinstance(entry, VariableEntry) and id(entry.value) not in visited:
                 visited.add(id(entry.value))
                 yield prefix + path, entry
-            elif isinstance(entry, ChildEntry) and id(entry.store) not in visited:
-                visited.add(id(entry.store))
-                yield from entry.store.variables(entry.folder_under(prefix), visited)
+            elif isinstance(entry, ChildEntry) and (child := entry.store()) and id(child) not in visited:
+                visited.add(id(child))
+                yield from child.variables(entry.folder_under(prefix), visited)
+
+    def family(self) -> list[Store]:
+        """This store and those of all templates under it."""
+        stores, seen = [self], {self}
+        for store in stores:
+            stores += (new := [child for child, _ in store.live_children() if child not in seen])
+            seen.update(new)
+        return stores
 
     def named(self) -> dict[str, VariableEntry]:
         """The variables by path. After a failed first call there are none."""
@@ -182,40 +209,61 @@ class Store(Opaque):
     def make_final(self, entries: list[Entry]) -> None:
         """Tells the offers that these members will not be undone, nor those of the inner templates among them."""
         for entry in entries:
-            if isinstance(entry, ChildEntry) and entry.template is None and entry.store.built:
-                entry.store.make_final(list(entry.store.members.values()))
+            if isinstance(entry, ChildEntry) and (child := entry.store()) and child.is_inner and child.built:
+                child.make_final(list(child.members.values()))
         for offer, _ in self.waiting.offers:
             offer.members_final(entries)
 
-    def roll_back(self, is_held: Callable[[Any], bool] = lambda _: False) -> None:
-        """Undoes a failed first call. An outside object has built for good, so what it keeps stays."""
-        variables = (entry for entry in self.members.values() if isinstance(entry, VariableEntry))
-        self.left_over += [entry for entry in variables if not entry.is_kept and is_held(entry.value)]
+    def roll_back(self, is_held: Callable[[Any], bool], is_lasting: Callable[[Entry], bool]) -> None:
+        """Undoes a failed first call, but for the lasting entries: those that will not be asked for again."""
+        variables = (entry for entry in self.members.copy().values() if isinstance(entry, VariableEntry))
+        self.left_over += [e for e in variables if not (e.is_kept or is_lasting(e)) and is_held(e.value)]
         self.built, self._has_failed = False, True
         self.skippable.clear()
-        self._functions.clear()
-        self.discard(lambda entry: entry.keeper is None)
+        self.scope_numbers.clear()
+        self.discard(lambda entry: not is_lasting(entry))
 
     def discard(self, is_unwanted: Callable[[Entry], bool]) -> None:
         """Forgets entries, as if they had not been made."""
-        entries = {*self.members.values(), *self.by_name.values(), *self.by_place.values()}
+        tables: list[dict[Any, Any]] = [self.by_name, self.by_place, self.members, self.children]
+        entries = {entry for table in tables for entry in list(table.values())}
         dropped = set(filter(is_unwanted, entries))
-        tables: list[dict[Any, Any]] = [self.by_name, self.by_place]
+        for entry in dropped:
+            if isinstance(entry, InnerEntry) and entry.value.is_inner and entry.value.has_scope:
+                entry.value.roll_back(lambda _: False, lambda other: other.keeper is not None)
+                entry.value.names.release(entry.value.scope.name)
+            for offer, _ in self.waiting.offers if self.members.get(entry.path) is entry else ():
+                offer.member_dropped(entry)
         for table in tables:
             for key, entry in table.copy().items():
                 if entry in dropped:
                     table.pop(key, None)
-        for entry in dropped:
-            if isinstance(entry, ChildEntry) and entry.template is None and entry.store.has_scope:
-                entry.store.roll_back()
-                entry.store.names.release(entry.store.scope.name)
-            for offer, _ in self.waiting.offers if entry.path else ():
-                offer.member_dropped(entry)
         self.published.keep_only([entry.value for entry in entries - dropped if isinstance(entry, VariableEntry)])
         self.objects = [entry for entry in self.objects if entry not in dropped]
-        members = [entry for entry in self.members.values() if entry not in dropped]
-        for view in (self.members, self.children, self.module_view):
-            view.clear()
-        for entry in members:
-            self._show(entry)
-        self.paths.keep_only(self.members)
+        self.paths.keep_only(list(self.members))
+
+
+def _forget_child(parent: weakref.ref[Store], key: int, _: object) -> None:
+    if (store := parent()) and (entry := store.children.pop(key, None)):
+        store.members.pop(entry.path, None)
+        store.paths.release(entry.path)
+
+
+class ModuleView(Sequence[Any]):
+    """A template's variables and children, in a form in which a parent `tf.Module` finds them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __iter__(self) -> Iterator[Any]:
+        for entry in self._store.members.copy().values():
+            if isinstance(entry, VariableEntry):
+                yield entry.value
+            elif isinstance(entry, ChildEntry) and (child := entry.store()):
+                yield entry.template() or ModuleView(child)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(iter(self))[index]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in iter(self))

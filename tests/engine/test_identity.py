@@ -345,15 +345,14 @@ def test_a_for_loop_over_a_tensor_is_refused(mode, make):
         mode(model)(tf.constant(3))
 
 
-def test_skipped_turns_are_refused():
+def test_turns_that_a_tensor_skips():
     @template
     def model(flags):
         return [tf.cond(flags[i], lambda: weight() + 0, lambda: tf.zeros([])) for i in range(2)]
 
     model.build(tf.TensorSpec([2], tf.bool))
     assert_close(model(tf.constant([True, True])), model.variables)
-    with pytest.raises(TemplateError, match="cannot tell which"):
-        model(tf.constant([False, True]))
+    assert_close(model(tf.constant([False, True])), [0, model.variables[1]])
 
 
 @both_orders
@@ -379,7 +378,9 @@ def test_a_layer_that_makes_variables_in_its_call(first, then):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda x: tf.Variable(x),
+        lambda x: tf.Variable(x, name="w"),
+        lambda x: tf.Variable(tf.zeros_like(x)),
+        lambda x: tf.Variable(lambda: tf.zeros_like(x)),
         lambda x: get_variable("w", x.shape, x.dtype),
         lambda x: get_variable("w", initializer=x),
     ],

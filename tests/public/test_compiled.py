@@ -79,7 +79,7 @@ def test_every_call_changes_state_once_and_the_first_takes_initial_values(option
     @template(**{option: True})
     def model(x):
         runs.append(1)
-        total = tf.Variable(tf.reduce_sum(x), trainable=False)
+        total = tf.Variable(lambda: tf.reduce_sum(x), trainable=False)
         if x[0] > 0:
             total.assign_add(get_variable("up", initializer=1.0))
         else:

@@ -1,0 +1,61 @@
+"""Numbers the scopes that have a `default_name`: as TensorFlow does the first time, and the same ever after."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import FrameType
+
+from .._compat.roles import Role
+from .._stack.frames import follow
+from .._state.entries import Key, Place
+from .call import Call
+from .checks import loop_refusal
+from .turns import ARM, Turns, is_in_tensor_loop
+
+
+class _Chosen(dict[Key, int]):
+    """The numbers that one call has chosen for places that the template did not know."""
+
+
+def numbered(base: str, number: int) -> str:
+    return f"{base}_{number}" if number else base
+
+
+def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:
+    """The number of the scope that is about to be opened. It goes by place, so a skipped one does not shift others."""
+    store, stack = call.store, follow(frame, call.frame)
+    if any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
+        raise loop_refusal(call, f"the numbered scope {base!r}", frame)
+    turns = Turns(call, stack)
+    repetitions = call.passes.repetitions(store, stack, turns.found) if stack.marks else []
+    sites = tuple(stack.sites)
+    place = Place(sites, base, None, turns=turns.for_place((sites, base), repetitions))
+    key = Key(place, call.passes.so_far(place, repetitions))
+    call.passes.add(place)
+    number = store.scope_numbers.get(key)
+    if number is None:
+        chosen = call.part(_Chosen)
+        if not chosen:
+            call.at_end(functools.partial(_remember, call, len(store.members)))
+        if key not in chosen:
+            is_reused = bool(call.scope.given_reuse)
+            if key.passes and not is_reused and is_in_tensor_loop(stack):
+                raise loop_refusal(call, f"the numbered scope {base!r}", frame)
+            taken = _taken_by_other_turns(call, place, is_reused)
+            chosen[key] = next(n for n in itertools.count() if n not in taken and not is_open(numbered(base, n)))
+        number = chosen[key]
+    return number
+
+
+def _taken_by_other_turns(call: Call, place: Place, is_reused: bool) -> set[int]:
+    """Another line may share a scope by its number, as in TF1. A new turn or arm may not, since a trace would not."""
+    is_arm = any(isinstance(turn, tuple) and turn[:1] == (ARM,) for turn in place.turns)
+    if not place.turns or (is_reused and not is_arm):
+        return set()
+    known = call.store.scope_numbers.copy().items()
+    return {n for (other, _, _), n in known if other.folder == place.folder and (is_arm or other.sites == place.sites)}
+
+
+def _remember(call: Call, members_before: int) -> None:
+    if call.is_first or len(call.store.members) > members_before:
+        call.store.remember_scope_numbers(call.part(_Chosen))

@@ -1,0 +1,100 @@
+"""Refuses variables that the program means to be fresh on each call, which a template would keep (rule 1)."""
+
+import functools
+from typing import Any
+
+from .._compat import keras_layers
+from .._errors import TemplateError
+from .._stack.reach import Reach
+from .._state.entries import VariableEntry
+from .call import Call
+from .identity import Request
+from .initial_values import FirstValue
+
+
+class Asked(dict[VariableEntry, bool]):
+    """For one call: the variables that it asked for and must not write, and whether their value is from arguments."""
+
+
+class Suspect:
+    """A `tf.Variable(value)` in the user's code, which may turn out to be a temporary."""
+
+    def __init__(self, request: Request, value: Any) -> None:
+        self.is_named = bool(request.name)
+        # Only code that asks under a condition, or through an outside object, can be keeping it for itself.
+        self.may_be_kept = bool(request.outside) or any(step.site.guards for step in request.stack.steps)
+        first = FirstValue(request.call, value, request.frame)
+        self.first = first if first.is_from_tensors or first.may_be_from_arguments else None
+        if first.is_from_tensors and not self.is_named and not self.may_be_kept:
+            raise refusal(request.call, request.what, request.call.where(request.frame), _FROM_ARGUMENTS)
+        if self.first:
+            first.note_value(request.call, value)
+
+    def as_data(self) -> dict[str, Any]:
+        return {**vars(self), "first": self.first and vars(self.first)}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Suspect":
+        suspect, first = object.__new__(cls), object.__new__(FirstValue)
+        vars(first).update(data["first"] or {})
+        vars(suspect).update(data, first=data["first"] and first)
+        return suspect
+
+    @property
+    def needs_watching(self) -> bool:
+        return bool(self.first) or not self.is_named
+
+    def asked(self, call: Call, entry: VariableEntry, value: Any) -> None:
+        first, is_making = self.first, entry.making_call is call
+        is_from_arguments = bool(
+            first and (first.is_from_tensors if is_making else first.is_changed_by_arguments(call, value))
+        )
+        if is_from_arguments and not self.is_named:
+            self._refuse(call, entry, _FROM_ARGUMENTS)
+        call.part(Asked)[entry] = is_from_arguments
+
+    def written(self, call: Call, entry: VariableEntry, is_partial: bool) -> None:
+        if self.is_named and call.part(Asked)[entry]:
+            self._refuse(call, entry, "starts from the call's arguments and is then written")
+        elif is_partial and not self.is_named:
+            self._refuse(call, entry, "is written by slice or scatter, which would leave earlier calls' values in it")
+
+    def _refuse(self, call: Call, entry: VariableEntry, problem: str) -> None:
+        error = refusal(call, repr(entry.path or "Variable"), entry.where, problem, self.is_named)
+        if not (self.may_be_kept and entry.making_call is call):
+            raise error
+        call.at_end(functools.partial(_raise_unless_kept, call, entry.value, error))
+
+
+_FROM_ARGUMENTS = "starts from the call's arguments, so later calls would still get the first call's value"
+
+
+def _raise_unless_kept(call: Call, kept: Any, error: TemplateError) -> None:
+    if kept not in Reach(call.roots):
+        raise error
+
+
+def refusal(call: Call, what: str, where: str, problem: str, is_named: bool = False) -> TemplateError:
+    named = "" if is_named else '    v = tf.Variable(value, name="v")\n'
+    return call.refuse(
+        f"{what} at {where} {problem}. For a fresh variable on each call, write\n"
+        "    with scratch():\n        v = tf.Variable(value)\n"
+        f"To keep one variable across calls, write one of\n    v = tf.Variable(lambda: value)\n{named}"
+        "    v = once(lambda: tf.Variable(...))"
+    )
+
+
+def check_not_a_metric(request: Request) -> None:
+    """A metric that a layer makes is that layer's state. One that the function makes is meant to start at zero."""
+    call = request.call
+    metric: Any = next((owner for owner in request.owners if keras_layers.kind_of(type(owner))), None)
+    if keras_layers.is_metric(metric) and not call.is_outside(metric):
+        name = type(metric).__name__
+        error = call.refuse(
+            f"the {name} metric at {call.where(request.frame)} is made on each call, and would average over all "
+            f"calls. For a fresh one on each call, write\n    with scratch():\n        metric = {name}()\n"
+            f"To keep one across calls, write\n    metric = once(lambda: {name}())"
+        )
+        if not any(step.site.guards for step in request.stack.steps) or request.key in call.store.by_place:
+            raise error
+        call.at_end(functools.partial(_raise_unless_kept, call, metric, error))

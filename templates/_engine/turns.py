@@ -1,0 +1,154 @@
+"""Which turn of each Python loop, and which arm of each TensorFlow branch, a request is in (rule 3)."""
+
+import ast
+import functools
+import sys
+from collections.abc import Hashable
+from types import FrameType
+from typing import Any
+
+from .._compat.roles import Role, arm_of
+from .._stack.frames import Stack
+from .._stack.loops import Loop
+from .._stack.syntax import arguments_for, bindings_in, mentions_random, own_nodes, parameters_of, stores_of
+from .._state.entries import Key, Place
+from .call import Call
+from .passes import Repetition
+
+ARM = "arm"
+_ADVICE = (
+    "Loop over integers or strings, as in `for i, item in enumerate(items)`, or give each a name of its own, "
+    "such as name=f'w{i}'."
+)
+
+
+class _Passed(dict[Hashable, tuple[int, int, str]]):
+    """For one call: how often each doubtful place has been passed, how often it must be, and its line."""
+
+
+class Turns:
+    """The turns of one request, innermost first, each with the number of steps inside it."""
+
+    is_doubtful = False  # Whether it goes by count through a loop that may skip a turn.
+    _may_skip_equal_turns = False
+    _choices: tuple[tuple[int, bool], ...] = ()  # Indices of turns with several candidates, and whether they may skip.
+
+    def __init__(self, call: Call, stack: Stack, layer_step: int | None = None) -> None:
+        self._call, self._stack = call, stack
+        self.found: list[tuple[int, Any]] = []
+        self._read(set() if layer_step is None else _loops_that_share_a_layer(stack, layer_step))
+
+    def _read(self, ignored: set[Loop]) -> None:
+        guards: list[ast.AST] = []  # Those of the frames inside the current one.
+        has_turn = has_count = False
+        branches = [mark for mark in self._stack.marks if mark.role is Role.BRANCH]
+        listed = 0
+        arms = [(mark.depth, (ARM, arm)) for mark in branches if (arm := arm_of(mark.frame, mark.callee)) is not None]
+        for depth, (frame, site) in enumerate(self._stack.steps):
+            self.found += (here := [arm for arm in arms[listed:] if arm[0] <= depth])
+            listed += len(here)
+            if site.statement:
+                self.found.append((depth, site.statement))
+            for loop in site.loops:
+                if loop not in ignored:
+                    may_skip = bool(guards or loop.guards or loop.is_filtered or listed)
+                    if self._read_loop(loop, frame, depth, may_skip, [*guards, *loop.guards]):
+                        has_turn = True
+                    else:
+                        has_count, self.is_doubtful = True, self.is_doubtful or may_skip
+            guards += site.guards
+        self.found += arms[listed:]
+        # What else repeats a place is out of sight, as in `map`, or is a list that has one number twice.
+        self.is_doubtful |= not has_count and (not has_turn or self._may_skip_equal_turns)
+
+    def _read_loop(self, loop: Loop, frame: FrameType, depth: int, may_skip: bool, guards: list[ast.AST]) -> bool:
+        turn: Hashable = loop.range_turn(frame)
+        if turn is not None:
+            self.found.append((depth, turn))
+            return True
+        turn = loop.turn(frame)
+        is_random = any(map(mentions_random, guards))
+        positions = loop.positions(frame, may_skip) if turn is None or is_random else ()
+        if is_random and (len(positions) > 1 or (turn is None and not positions)):
+            raise self._call.refuse(
+                f"{self._call.where(sys._getframe())} is in a loop that skips turns at random, and its "
+                f"turns look alike, so it cannot tell which were meant. {_ADVICE}"
+            )
+        self._may_skip_equal_turns |= may_skip
+        if turn is None and positions:
+            if len(positions) > 1:
+                self._choices += ((len(self.found), may_skip),)
+            turn = positions if len(positions) > 1 else positions[0]
+        if turn is not None:
+            self.found.append((depth, turn))
+        return turn is not None
+
+    def for_place(self, place: Hashable, repetitions: list[Repetition]) -> tuple[Hashable, ...]:
+        """The turns for a key. An item that is in its container several times takes its positions in order."""
+        turns = [turn for _, turn in self.found]
+        for index, may_skip in self._choices:
+            if index < len(turns) and isinstance(candidates := turns[index], tuple):
+                passes, choice = self._call.passes, (place, tuple(turns), index)
+                count = passes.so_far(choice, repetitions)
+                passes.add(choice)
+                turns[index] = candidates[min(count, len(candidates) - 1)]
+                if may_skip:
+                    self._expect(choice, count + 1, len(candidates))
+        return tuple(turns)
+
+    def check_count(self, key: Key) -> None:
+        """For a doubtful request: each call must pass its place as often as the call that made its variables."""
+        call, store, (place, count, _) = self._call, self._call.store, key
+        if any(mark.role is Role.FUNCTION for mark in self._stack.marks) or not isinstance(count, int):
+            return
+        first = store.by_place.get(Key(place, 0))
+        if call.is_first or first is None or first.making_call is not None:
+            if count:
+                store.note_skippable(place, count + 1)
+        elif count or place in store.skippable:
+            self._expect(place, count + 1, store.skippable.get(place, 1))
+
+    def _expect(self, place: Place | Hashable, passed: int, expected: int) -> None:
+        counts = self._call.part(_Passed)
+        if not counts:
+            self._call.at_end(functools.partial(_check_counts, self._call))
+        before, _, where = counts.get(place) or (0, 0, self._call.where(sys._getframe()))
+        counts[place] = (max(before, passed), expected, where)
+
+
+def _check_counts(call: Call) -> None:
+    for passed, expected, where in call.part(_Passed).values():
+        if passed != expected:
+            raise call.refuse(
+                f"{where} makes a variable on each of {expected} turns that look alike, and this call passed it "
+                f"{passed} times, so it cannot tell which were meant. {_ADVICE}"
+            )
+
+
+def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
+    """The loops that call one layer on every turn. It builds on whichever turn comes first, so that does not count."""
+    shared: set[Loop] = set()
+    steps = [step for step in stack.steps[layer_step:] if isinstance(step.site.node, ast.Call)]
+    wanted: list[ast.AST] = [vars(steps[0].site.node)["func"]] if steps else []
+    names: set[str] = set()
+    for step, caller in zip(steps, [*steps[1:], None], strict=False):
+        parts = [part for node in wanted for part in ast.walk(node)]
+        if any(isinstance(part, ast.Call) for part in parts) or not step.site.function:
+            break
+        names |= {part.id for part in parts if isinstance(part, ast.Name)}
+        for loop in step.site.loops:
+            stored = (target for node in (loop.whole, *own_nodes(loop.whole)) for target, _ in stores_of(node))
+            if names & {getattr(part, "id", None) for target in stored for part in ast.walk(target)}:
+                return shared
+            shared.add(loop)
+        parameters = names.intersection(parameters_of(step.site.function))
+        if caller is None or names & bindings_in(step.site.function).keys():
+            break
+        call: Any = caller.site.node
+        wanted = [node for name in parameters for node in arguments_for(call, step.site.function, name)]
+        names -= parameters
+    return shared
+
+
+def is_in_tensor_loop(stack: Stack) -> bool:
+    return any(loop.is_over_tensors(frame) for frame, site in stack.steps for loop in site.loops)
