@@ -1,5 +1,6 @@
 """The work to time. A case gives our way, and then its peers."""
 
+import collections
 import functools
 import tempfile
 from collections.abc import Callable
@@ -185,6 +186,20 @@ def _() -> list[Any]:
         Peer("a new layer", lambda: keras.layers.Dense(32)(X)),
         Peer("a built layer", on(keras.layers.Dense(32))),
     ]
+
+
+@case("an inline Keras layer beside a million items")
+def _() -> list[Any]:
+    class Agent:
+        def __init__(self, size: int) -> None:
+            self.replay = collections.deque([index] for index in range(size))
+
+        @template
+        def value(self, x: tf.Tensor) -> tf.Tensor:
+            self.layer = keras.layers.Dense(32)
+            return self.layer(x)
+
+    return [on(Agent(10**6).value), Peer("the same beside none", on(Agent(0).value), "1x")]
 
 
 @case("`as_layer` of the dense layer")

@@ -39,7 +39,7 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
         caches.check(request, entry, entry.value)
     if entry.suspect:
         entry.suspect.asked(call, entry, initial)
-    elif entry.shapes is not None and entry.shapes != (shapes := shapes_behind(initial, entry.is_scalar)):
+    elif entry.shapes and entry.shapes != (shapes := shapes_behind(initial, entry.is_scalar)):
         check_fits(call, entry, Spec(*traced_shape_and_dtype(initial, asked[1])), request.frame)
         entry.set_shapes(shapes)
     if request.owners and entry.making_call is not call:

@@ -53,7 +53,8 @@ class Plugin:
         """Called after that, in the caller's context."""
 
 
-# Features add to these on import. The classes join each first call, and each call that Keras is involved in.
+# Features add to these on import. The classes join each first call, and each call that a Keras layer makes.
+# Those that have `layer_called` also join any other call, as soon as it calls a layer.
 KERAS_PLUGINS: list[type[Plugin]] = []
 BEFORE_FIRST_CALLS: list[Callable[[], None]] = []
 
@@ -76,7 +77,8 @@ class Call:
     graph: Any = None  # The graph that it is traced in. None if it is eager.
     mode = Mode.RECORD
     layer: Any = None  # The innermost Keras layer that was running when the call began.
-    plugins: tuple[Plugin, ...] = ()
+    plugins: tuple[Plugin, ...] = ()  # The features that take part in it.
+    has_keras_plugins = False  # Whether those of `KERAS_PLUGINS` have joined.
     endings: collections.deque[Callable[[], None]] | None = None  # What must be done when the call ends.
     parts: dict[Any, Any] | None = None  # What other modules note during the call: see `part`.
 
@@ -110,6 +112,12 @@ class Call:
         if plugin not in self.plugins:
             self.plugins += (plugin,)
             plugin.start(self)
+
+    def attach_keras_plugins(self) -> None:
+        self.has_keras_plugins = True
+        for cls in KERAS_PLUGINS:
+            if self.layer is not None or self.is_first or cls.layer_called is not Plugin.layer_called:
+                self.part(cls)
 
     def join(self, parent: Call, in_same_thread: bool) -> None:
         self.parent, self.is_threads_first = parent, not in_same_thread
@@ -175,8 +183,7 @@ class Call:
 
     def is_outside(self, owner: object) -> bool:
         """Whether an object was there before the call, or belongs to `once`."""
-        known = self.part(_Ages)
-        if id(owner) not in known:
+        if id(owner) not in (known := self.part(_Ages)):
             objects = self.store.objects
             is_old = not births.is_newer(owner, self)
             # Only a `once` object that is itself new can hold a new object.

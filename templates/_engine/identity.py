@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._compat import keras_layers, keras_state
 from .._compat.roles import Role
 from .._compat.tf_graphs import SCOPE
-from .._stack.frames import Stack, follow
+from .._stack.frames import Stack, follow, new_tuple
 from .._stack.owners import has_folder, kind_of, owners_in
 from .._stack.reach import Reach
 from .._stack.sites import INSTALLED
@@ -18,9 +18,7 @@ from .._state.entries import Key, Place
 from .call import Call, running
 from .checks import check_marks
 from .claims import claim
-from .turns import Turns
-
-_new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
+from .turns import Turns, plain_turns
 
 
 class Label(NamedTuple):
@@ -103,29 +101,20 @@ class Request(Asker):
     key: Key
     shared_key: Key  # The key that it has if no outside object keeps it.
     stack: Stack
-    _turns: Turns | None  # None where they were read in one step.
+    _turns: Turns | None = None  # None where they are plain.
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, instance: object = None) -> None:
-        self.name, self.frame = name, frame
-        self._identify(call, instance)
-
-    def _identify(self, call: Call, instance: object) -> None:
-        self.call, self.folder = call, getattr(call.scopes[SCOPE], "folder", "")
+        self.call, self.name, self.frame, self.folder = call, name, frame, getattr(call.scopes[SCOPE], "folder", "")
         self.stack = sites, methods, self.marks, steps = follow(self.frame, call.frame)
         if methods or self.marks or instance is not None or call is not running.call:
             self._find_owners(methods, instance)
-            return self._identify_among_owners(instance)
-        turns: tuple[Any, ...]
-        is_simple = len(steps) == 1 and steps[0].site.name
-        if is_simple and not (loops := steps[0].site.loops):
-            self._turns, turns = None, ()
-        elif is_simple and len(loops) == 1 and (turn := loops[0].range_turn(steps[0].frame)) is not None:
-            self._turns, turns = None, (turn,)
-        else:
+            self._identify_among_owners(instance)
+            return
+        if (turns := plain_turns(steps)) is None:
             self._turns = Turns(call, self.stack)
             turns = self._turns.for_place((*sites, self.folder, self.name), [])
-        place = _new(Place, (tuple(sites), self.folder, self.name, (), False, turns))
-        self.key = self.shared_key = _new(Key, (place, call.passes.add(place), ()))
+        place = new_tuple(Place, (tuple(sites), self.folder, self.name, (), False, turns))
+        self.key = self.shared_key = new_tuple(Key, (place, call.passes.add(place), ()))
         if self.key[1] or call.store.skippable:
             self._check_count()
 
@@ -149,7 +138,7 @@ class Request(Asker):
         self.key = self.shared_key = Key(place, passes.so_far(place, repetitions))
         if self.outside and self.key not in recorded:
             if call.parent and self._is_a_layer_of_the_parents():
-                return self._identify(call.parent, instance)
+                return Request.__init__(self, call.parent, self.name, self.frame, instance)
             if instance is None:  # Methods are bound under a lock of their own.
                 # Another thread may be about to record it, on finding that no outside object kept it.
                 claim(call, (call.store, self.key))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from types import FrameType
 
 from .._compat.roles import Role
-from .._stack.frames import follow
+from .._stack.frames import follow, new_tuple
 from .._state.entries import Key, Place
 from .call import Call
 from .checks import loop_refusal
-from .turns import ARM, Turns, is_in_tensor_loop
+from .turns import ARM, Turns, is_in_tensor_loop, plain_turns
 
 
 class _Chosen(dict[Key, int]):
@@ -24,14 +24,17 @@ def numbered(base: str, number: int) -> str:
 def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:
     """The number of the scope that is about to be opened. It goes by place, so a skipped one does not shift others."""
     store, stack = call.store, follow(frame, call.frame)
-    if any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
-        raise loop_refusal(call, f"the numbered scope {base!r}", frame)
-    turns = Turns(call, stack)
-    repetitions = call.passes.repetitions(store, stack, turns.found) if stack.marks else []
     sites = tuple(stack.sites)
-    place = Place(sites, base, None, turns=turns.for_place((sites, base), repetitions))
-    key = Key(place, call.passes.so_far(place, repetitions))
-    call.passes.add(place)
+    if stack.marks or (turns := plain_turns(stack.steps)) is None:
+        if any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
+            raise loop_refusal(call, f"the numbered scope {base!r}", frame)
+        read = Turns(call, stack)
+        repetitions = call.passes.repetitions(store, stack, read.found)
+        place = Place(sites, base, None, turns=read.for_place((sites, base), repetitions))
+        call.passes.so_far(place, repetitions)
+    else:
+        place = new_tuple(Place, (sites, base, None, (), False, turns))
+    key = new_tuple(Key, (place, call.passes.add(place), ()))
     number = store.scope_numbers.get(key)
     if number is None:
         chosen = call.part(_Chosen)

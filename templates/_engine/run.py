@@ -18,7 +18,7 @@ from .._stack.sites import remembered_source
 from .._state.store import HasStore, Store
 from . import first_call
 from .by_place import creator
-from .call import KERAS_PLUGINS, Call, Plugin, running
+from .call import Call, Plugin, running
 from .children import list_from_thread, list_in_parent
 from .claims import claim
 from .first_call import LAZY, running_first_calls
@@ -96,8 +96,7 @@ def _prepare(call: Call, plugin: Plugin | None) -> None:
     for joining in (*call.store.plugins, plugin) if plugin else call.store.plugins:
         call.attach(joining)
     if call.is_first or call.layer is not None:
-        for cls in KERAS_PLUGINS:
-            call.part(cls)
+        call.attach_keras_plugins()
     if call.is_first:
         first_call.prepare(call)
 
@@ -109,8 +108,8 @@ def _layer_called(layer: Any) -> None:
         if not getattr(layer, "built", True) and call.is_outside(layer):
             keras_layers.build_only_once(layer)
             claim(call, id(layer), unless=lambda: layer.built)
-        for cls in KERAS_PLUGINS:
-            call.part(cls)
+        if not call.has_keras_plugins:
+            call.attach_keras_plugins()
         for plugin in call.plugins:
             plugin.layer_called(call, layer)
 

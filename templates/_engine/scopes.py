@@ -142,7 +142,7 @@ class OpenedScopes(tf_scopes.ScopeCounts):
     def opening(self, scope: Any, source: Any, reuse: Any, default_name: str | None) -> None:
         call = running.call
         assert call is not None
-        vars(self).pop("get", None)
+        self.__dict__.pop("get", None)
         if isinstance(source, Scope):
             names, inherited = source.names, source.given_reuse
         else:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from .._compat.roles import Role, arm_of
-from .._stack.frames import Stack
+from .._stack.frames import Stack, Step
 from .._stack.loops import Loop
 from .._stack.syntax import arguments_for, bindings_in, mentions_random, own_nodes, parameters_of, stores_of
 from .._state.entries import Key, Place
@@ -20,6 +20,19 @@ _ADVICE = (
     "Loop over integers or strings, as in `for i, item in enumerate(items)`, or give each a name of its own, "
     "such as name=f'w{i}'."
 )
+
+
+def plain_turns(steps: list[Step]) -> tuple[Hashable, ...] | None:
+    """The turns of a request that is in no loops but those over `range`, which is quick to read. Otherwise None."""
+    turns: tuple[Hashable, ...] = ()
+    for frame, site in steps:
+        if site.statement:
+            turns += (site.statement,)
+        for loop in site.loops:
+            if type(turn := loop.range_name and frame.f_locals.get(loop.range_name)) is not int:
+                return None
+            turns += (turn,)
+    return turns
 
 
 class _Passed(dict[Hashable, tuple[int, int, str]]):
@@ -62,11 +75,10 @@ class Turns:
         self.is_doubtful |= not has_count and (not has_turn or self._may_skip_equal_turns)
 
     def _read_loop(self, loop: Loop, frame: FrameType, depth: int, may_skip: bool, guards: list[ast.AST]) -> bool:
-        turn: Hashable = loop.range_turn(frame)
-        if turn is not None:
+        turn = loop.turn(frame)
+        if loop.range_name and turn is not None:
             self.found.append((depth, turn))
             return True
-        turn = loop.turn(frame)
         is_random = any(map(mentions_random, guards))
         positions = loop.positions(frame, may_skip) if turn is None or is_random else ()
         if is_random and (len(positions) > 1 or (turn is None and not positions)):

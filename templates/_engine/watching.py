@@ -20,6 +20,7 @@ from .children import list_unseen
 
 _MARK = "templates_origin"  # The attribute in which an eager tensor has the watches of whose arguments it is made.
 _RANDOM = "random"
+_ENGINE = f"{PACKAGE}._engine."
 
 
 class Origin(enum.Flag):
@@ -71,8 +72,8 @@ class Watch:
         return id(value) in self._arguments or self._token in getattr(value, _MARK, ())
 
     def _see(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
-        op_type = tf.compat.as_str(op_type)
-        if graph is None and outputs:
+        op_type = op_type if type(op_type) is str else op_type.decode()
+        if graph is None and outputs and op_type != "VarHandleOp":
             values = tf_ops.value_inputs(op_type, inputs)
             marks = {mark for value in values for mark in getattr(value, _MARK, ())}
             marks |= {self._token} if not self._arguments.isdisjoint(map(id, values)) else set()
@@ -96,13 +97,14 @@ class Watch:
                     note_traced(child, self._call)
 
     def _check_variable(self, frame: Any) -> None:
-        call, outer, variable = self._call, frame, None
+        call, outer, frames = self._call, frame, []
         while outer and outer is not call.frame:
-            if outer.f_globals.get("__name__", "").startswith(f"{PACKAGE}._engine.") and outer.f_back is not call.frame:
+            if outer.f_globals.get("__name__", "").startswith(_ENGINE) and outer.f_back is not call.frame:
                 return
-            if isinstance(found := outer.f_locals.get("self"), tf.Variable):
-                variable = found
+            frames.append(outer)
             outer = outer.f_back
+        selves = (each.f_locals.get("self") for each in frames)
+        variable = next((found for found in selves if isinstance(found, tf.Variable)), None)
         if variable is not None and call.mode is Mode.RECORD:
             may_be_kept = any(step.site.guards for step in follow(frame, call.frame).steps)
             call.at_end(functools.partial(_refuse_unless_kept, call, variable, call.where(frame), may_be_kept))

@@ -16,7 +16,6 @@ from .._compat import keras_layers, tf_variables
 from .._stack import idioms
 from .._stack.frames import Stack, follow
 from .._stack.owners import kind_of, owners_in
-from .._stack.sites import known
 from .._state.entries import VariableEntry
 from .call import Call, running
 from .creation import lift_or_refuse

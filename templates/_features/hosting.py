@@ -50,7 +50,7 @@ class _Hosting(Plugin):
     """Gives the host the template's variables after each call."""
 
     def start(self, call: Call) -> None:
-        if keras_state.is_in_stateless_call():
+        if call.layer is not None and keras_state.is_in_stateless_call():
             raise call.refuse("Keras's stateless_call cannot replace its variables. Use with_values(...) instead.")
         if (host := host_of(call)) is not None and not host.trainable:
             call.part(_Frozen)

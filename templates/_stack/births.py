@@ -34,20 +34,24 @@ class _Register:
                 return
             self._order |= self._young_objects()
 
-    def newer_than(self, other: object) -> Callable[[object], bool]:
-        """Tells, of the objects that exist now, those made after `other`. A call must have been running since then."""
-        first = next_number()
-        self._order |= self._young_objects()
-        if next_number() - first > _LONGEST_YOUNG_LIST:
+    def is_newer(self, item: object, than: object) -> bool:
+        """Whether `item` was made after `than`. A call must have been running since then."""
+        young = gc.get_objects(0)
+        if len(young) > _LONGEST_YOUNG_LIST:
             gc.collect(0)  # None came by itself, as when a full buffer frees one object for each that it gains.
-        order, start = self._order, running_calls.get(other, -1)  # In case a collection took it unnoted.
-        return lambda item: order.get(id(item), -1) > max(order.get(id(other), -1), start)
+        newest = next(filter({id(item), id(than)}.__contains__, map(id, reversed(young))), None)
+        return self._is_noted_later(item, than) if newest is None else newest == id(item)
+
+    def newer_than(self, other: object) -> Callable[[object], bool]:
+        """`is_newer` for many objects."""
+        self._order |= self._young_objects()
+        return lambda item: self._is_noted_later(item, other)
+
+    def _is_noted_later(self, item: object, than: object) -> bool:
+        # The call's own number counts too, in case a profiler let a collection take it unnoted.
+        return self._order.get(id(item), -1) > max(self._order.get(id(than), -1), running_calls.get(than, -1))
 
 
 _register = _Register()
 gc.callbacks.append(_register.before_collection)
-newer_than = _register.newer_than
-
-
-def is_newer(item: object, than: object) -> bool:
-    return newer_than(than)(item)
+is_newer, newer_than = _register.is_newer, _register.newer_than

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .._compat.roles import Role
 from .sites import INSTALLED, Site, describe, known
 
-_new = tuple.__new__  # Three times as fast as a named tuple's own constructor.
+new_tuple = tuple.__new__  # Three times as fast as a named tuple's own constructor.
 
 
 class Mark(NamedTuple):
@@ -48,7 +48,7 @@ def follow(frame: FrameType | None, stop: FrameType | None) -> Stack:
                 site = code.sites.get(frame.f_lasti) or code.site(frame)
                 # Comprehensions and AutoGraph split one function into several frames, which the other mode lacks.
                 if site.name or site.is_blind or (site.node and (not steps or _is_another(steps[-1].site, site))):
-                    steps.append(_new(Step, (frame, site)))
+                    steps.append(new_tuple(Step, (frame, site)))
                 if site.name:
                     # Not part of the site: AutoGraph shares one conversion among equal functions.
                     sites += (frame.f_globals.get("__name__", ""), site.name)
@@ -58,7 +58,7 @@ def follow(frame: FrameType | None, stop: FrameType | None) -> Stack:
                 methods.append(frame)
         callee = frame
         frame = frame.f_back
-    return _new(Stack, (sites, methods, marks, steps))
+    return new_tuple(Stack, (sites, methods, marks, steps))
 
 
 def _is_another(inner: Site, outer: Site) -> bool:

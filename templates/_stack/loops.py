@@ -66,7 +66,7 @@ class Loop:
             self._read_header(node.target, node.iter)
         self.is_filtered = self._items is not None and self._is_filtered(source, self._items)
         is_range = isinstance(self._items, ast.Call) and last_name(self._items.func) == "range"
-        self.range_name = self._names[0] if is_range and self._names else None
+        self.range_name = self._names[0] if is_range and self._names and not self._index else None
 
     def _read_header(self, target: ast.AST, items: ast.AST) -> None:
         while isinstance(items, ast.Call) and isinstance(items.func, ast.Name) and items.args:
@@ -108,11 +108,6 @@ class Loop:
             return True
         parts = (part for value in (items, *values) for part in ast.walk(value))
         return any(getattr(part, "ifs", None) or last_name(part) in ("filter", "compress") for part in parts)
-
-    def range_turn(self, frame: FrameType) -> int | None:
-        """`turn` for the commonest loop by far, in one step. None if it is another."""
-        turn = frame.f_locals.get(self.range_name) if self.range_name and not self._index else None
-        return turn if type(turn) is int else None
 
     def turn(self, frame: FrameType) -> Hashable:
         """What this turn is known by, or None."""

@@ -39,7 +39,9 @@ def owners_in(methods: list[FrameType], instance: object) -> list[Any]:
     owners, outer = {}, instance
     for frame in reversed(methods):
         owner = frame.f_locals.get("self")
+        if owner is outer or owner is instance:
+            continue
         is_relevant = kind_of(owner) or not known[id(frame.f_code)].is_library
-        if is_relevant and owner is not instance and not keras_layers.is_engine_of(outer, owner):
+        if is_relevant and not keras_layers.is_engine_of(outer, owner):
             owners[id(owner)] = outer = owner
     return list(owners.values())

@@ -38,6 +38,8 @@ class Spec(NamedTuple):
     dtype: Any
 
     def fits(self, value: Any) -> bool:
+        if self.dtype is value.dtype and type(self.shape) is tf.TensorShape and self.shape == value.shape:
+            return True
         same_dtype = self.dtype is None or tf.as_dtype(self.dtype).base_dtype == tf.as_dtype(value.dtype).base_dtype
         return bool(same_dtype and tf.TensorShape(value.shape).is_compatible_with(self.shape))
 
