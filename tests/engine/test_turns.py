@@ -1,0 +1,180 @@
+"""Rule 3: the turns of a Python loop, and the arms of a branch, each keep their own variables."""
+
+import functools
+
+import pytest
+import tensorflow as tf
+from support import assert_close, both_modes, both_orders, keras, v1
+
+from templates import TemplateError, get_variable, make_template, once, template
+
+X = tf.ones([1, 1])
+START = {"a": 2.0, "b": 3.0, "c": 5.0}
+
+
+def variable(start):
+    return tf.Variable(lambda: start) + 0
+
+
+def layer(start):
+    return keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(start))(X)[0, 0]
+
+
+def child(start):
+    return make_template("child", variable)(start)
+
+
+def kept(start):
+    return once(lambda: tf.Variable(start)) + 0
+
+
+def scoped(start):
+    with v1.variable_scope(None, default_name="block"):
+        return get_variable("w", initializer=start) + 0
+
+
+every_kind = pytest.mark.parametrize("make", [variable, layer, child, kept, scoped])
+
+
+@both_orders
+@every_kind
+def test_a_skipped_turn(first, then, make):
+    @template
+    def model(depths):
+        total = 0.0
+        for depth in range(3):
+            if depths[depth]:
+                total += make(10.0**depth)
+        return total
+
+    assert_close([first(model)([1, 1, 1]), then(model)([0, 1, 1]), model([1, 0, 1])], [111, 110, 101])
+
+
+def over_strings(starts):
+    found = {}
+    for key in list(starts):
+        found[key] = variable(starts[key])
+    return found
+
+
+def over_items(starts):
+    return {key: variable(start) for key, start in starts.items()}
+
+
+def over_values(starts):
+    return dict(zip(starts, [variable(start) for start in starts.values()]))
+
+
+def over_integers(starts):
+    return {chr(code): variable(starts[chr(code)]) for code in map(ord, starts)}
+
+
+def over_enumerate(starts):
+    return {key: variable(START[key]) for index, key in enumerate("abc") if key in starts}
+
+
+@both_orders
+@pytest.mark.parametrize("body", [over_strings, over_items, over_values, over_integers, over_enumerate])
+def test_fewer_keys_in_another_order(first, then, body):
+    model = template(body)
+    assert_close(first(model)(START), START)
+    assert_close(then(model)({"c": 0.0, "a": 1.0}), {"c": 5.0, "a": 2.0})
+    assert len(model.variables) == 3
+
+
+@both_orders
+def test_keywords_in_another_order(first, then):
+    model = template("model")(lambda **starts: {key: layer(start) for key, start in starts.items()})
+    assert_close([first(model)(z=2.0, a=3.0), then(model)(a=0.0, z=0.0)], [{"z": 2, "a": 3}] * 2)
+    assert_close(tf.function(model)(z=0.0, a=0.0), {"z": 2, "a": 3})
+
+
+@both_modes
+def test_an_unseen_key_is_new(mode):
+    model = template(over_items)
+    model({"a": 2.0})
+    with pytest.raises(TemplateError, match="is new"):
+        mode(model)({"b": 3.0})
+
+
+@both_orders
+def test_nested_loops(first, then):
+    @template
+    def model(rows, columns):
+        return [variable(10.0 * row + column) for row in rows for column in columns]
+
+    first(model)([1, 2], [3, 4])
+    assert_close(then(model)([2], [4, 3]), [24, 23])
+
+
+@both_orders
+def test_stopping_early(first, then):
+    @template
+    def model(limit):
+        found = []
+        for start in (0.5, 1.5, 2.5):
+            if start > limit:
+                break
+            found.append(variable(start))
+        return found
+
+    assert_close([first(model)(9), then(model)(2)], [0.5, 1.5, 2.5, 0.5, 1.5])
+
+
+@both_orders
+def test_a_while_loop_with_a_counter(first, then):
+    @template
+    def model(depth):
+        found, i = [], 0
+        while i < depth:
+            found.append(variable(i + 1.0))
+            i += 1
+        return found
+
+    assert_close([first(model)(3), then(model)(2)], [1, 2, 3, 1, 2])
+
+
+@both_orders
+def test_fewer_turns_that_look_alike(first, then):
+    model = template("model")(lambda starts: list(map(variable, starts)))
+    assert_close([first(model)([2.0, 3.0]), then(model)([0.0, 0.0])], [2, 3, 2, 3])
+    with pytest.raises(TemplateError, match="cannot tell which were meant"):
+        then(model)([3.0])
+
+
+@every_kind
+def test_the_arms_of_a_switch(make):
+    @template
+    def model(index):
+        return tf.switch_case(index, {arm: functools.partial(make, arm + 2.0) for arm in range(3)})
+
+    model.build(tf.TensorSpec([], tf.int32))
+    indices, graph = tf.constant([2, 0, 1]), tf.function(model)
+    assert_close([[model(i) for i in indices], [graph(i) for i in indices]], [4, 2, 3] * 2)
+
+
+@pytest.mark.parametrize("make", [variable, scoped])
+def test_the_arms_of_a_cond_in_a_loop(make):
+    @template
+    def model(flags):
+        arms = functools.partial(make, 2.0), functools.partial(make, 3.0)
+        return [tf.cond(flags[i], *arms) for i in range(2)]
+
+    flags = tf.constant([False, True])
+    model.build(flags)
+    assert_close([model(flags), tf.function(model)(~flags)], [3, 2, 2, 3])
+    assert len(model.variables) == 4
+
+
+@both_orders
+def test_a_generator_helper_that_is_used_twice(first, then):
+    def pair(start):
+        for i in range(2):
+            yield variable(start + i)
+
+    @template
+    def model(with_left):
+        left = list(pair(2.0)) if with_left else []
+        return left + [value for value in pair(7.0)]
+
+    assert_close([first(model)(True), then(model)(False)], [2, 3, 7, 8, 7, 8])
