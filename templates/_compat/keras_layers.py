@@ -239,6 +239,14 @@ def is_building(owner: object, method: str) -> bool:
                                     and method in ("_initialize", "initialize"))  # fmt: skip
 
 
+def layer_being_named(frame: FrameType | None) -> Any:
+    """The layer for which Keras is making up a name, if it is for a layer. Metrics and variables get names too."""
+    while frame and "self" not in frame.f_code.co_varnames[:1]:
+        frame = frame.f_back
+    owner = frame and frame.f_code.co_name in ("__init__", "_init_set_name") and frame.f_locals["self"]
+    return owner if any(base.__name__ == "Layer" for base in type(owner).__mro__) else None
+
+
 def is_metric(item: object) -> bool:
     return any(base.__name__ == "Metric" for base in type(item).__mro__) and bool(kind_of(type(item)))
 

@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Container, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import wrapt
@@ -76,7 +77,7 @@ class Watcher(NamedTuple):
     """Keras has no hooks for these two events, so proxies in place of its state report them."""
 
     layer_called: Callable[[Any], None]
-    name_counted: Callable[[str], None]
+    name_counted: Callable[[str, FrameType], None]
 
 
 def _watched(cls: type, state: Any, watcher: Watcher) -> Any:
@@ -90,8 +91,9 @@ class _WatchedCounters(wrapt.ObjectProxy):
 
     def __setitem__(self, key: Any, count: int) -> None:
         self.__wrapped__[key] = count
-        caller = sys._getframe(1).f_locals
-        self._self_watcher.name_counted(caller.get("unique_name") or caller.get("proposed_name"))
+        caller = sys._getframe(1)
+        if name := caller.f_locals.get("unique_name") or caller.f_locals.get("proposed_name"):
+            self._self_watcher.name_counted(name, caller)
 
 
 class _WatchedGraphs(wrapt.ObjectProxy):

@@ -76,11 +76,12 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
 
     A thread does not know who gave it its task. But that call refers to the template, and is older than the task.
     """
-    task = current_task() if first_calls else None
+    child, task = template._store, current_task() if first_calls else None
     for parent in reversed(first_calls) if task else ():
         if parent.store.has_scope and births.is_newer(task, parent):
-            reached = Reach(parent.roots).everything()
-            peers = [item for item in reached if issubclass(type(item), HasStore) and item.name == template._store.name]
-            if template in peers:
-                # By the order in the parent's code, since threads arrive in any order.
-                return list_in_parent(template, parent, None, numbered(template._store.name, peers.index(template)))
+            # Numbered by their order in the parent's code, since threads arrive in any order.
+            made = [entry.value for entry in list(parent.store.by_place.values()) if isinstance(entry, InnerEntry)]
+            reached = [item._store for item in Reach(parent.roots).everything() if issubclass(type(item), HasStore)]
+            peers = [store for store in dict.fromkeys([*reached, *made]) if store.name == child.name]
+            if child in peers:
+                return list_in_parent(template, parent, None, numbered(child.name, peers.index(child)))

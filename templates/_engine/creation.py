@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from .._compat import tf_graphs, tf_tracing, tf_variables
 from .._state.entries import Spec, VariableEntry
-from .call import Call
-from .lifting import DependsOnInputs, depends_on_writes, lift
+from .call import Call, Mode
+from .lifting import DependsOnInputs, depends_on_writes, is_symbolic, lift
 
 _PYTHON_DTYPES = {"f": tf.float32, "i": tf.int32, "b": tf.bool, "c": tf.complex128, "U": tf.string, "S": tf.string}
 
@@ -61,6 +61,8 @@ def traced_shape_and_dtype(initializer: Any, dtype: Any) -> tuple[tf.TensorShape
 def _create(call: Call, entry: VariableEntry, next_creator: tf_graphs.Creator, options: dict[str, Any]) -> tf.Variable:
     initial = options["initial_value"]
     if tf_graphs.executing_eagerly():
+        if call.graph and call.mode is Mode.KEEP:  # The factory of `once` may close over tensors of the trace.
+            return _construct(options, _evaluated(call, entry, initial() if callable(initial) else initial, options))
         lasting = tf_graphs.lasting_creators(graph := tf_graphs.default_graph())
         if len(lasting) + 1 < len(tf_graphs.creators_of(graph)):
             return _construct(options, initial)
@@ -79,6 +81,13 @@ def _create(call: Call, entry: VariableEntry, next_creator: tf_graphs.Creator, o
         if tf_tracing.can_initialize_from_inputs(tf_graphs.default_graph()) and not depends_on_writes(initial):
             return next_creator(**{**options, "initial_value": initial})
     raise _needs_inputs(call, entry)
+
+
+def _evaluated(call: Call, entry: VariableEntry, value: Any, options: dict[str, Any]) -> Any:
+    try:
+        return lift(call, value, options.get("dtype")) if is_symbolic(value) else value
+    except DependsOnInputs:
+        raise _needs_inputs(call, entry) from None
 
 
 def lift_or_refuse(call: Call, entry: VariableEntry, value: Any) -> Any:

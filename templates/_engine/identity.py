@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from .._compat import keras_layers, keras_state
 from .._compat.roles import Role
 from .._compat.tf_graphs import SCOPE
-from .._stack.frames import Stack, follow, new_tuple
+from .._stack.frames import Stack, follow
 from .._stack.owners import has_folder, kind_of, owners_in
 from .._stack.reach import Reach
 from .._stack.sites import INSTALLED
 from .._state.entries import Key, Place
+from . import constructions
 from .call import Call, running
 from .checks import check_marks
 from .claims import claim
-from .turns import Turns, plain_turns
+from .turns import Turns, count_pass
 
 
 class Label(NamedTuple):
@@ -101,27 +102,18 @@ class Request(Asker):
     key: Key
     shared_key: Key  # The key that it has if no outside object keeps it.
     stack: Stack
-    _turns: Turns | None = None  # None where they are plain.
+    _turns: Turns | None = None  # Those of a request with owners, while it goes by their count.
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, instance: object = None) -> None:
         self.call, self.name, self.frame, self.folder = call, name, frame, getattr(call.scopes[SCOPE], "folder", "")
-        self.stack = sites, methods, self.marks, steps = follow(self.frame, call.frame)
+        self.stack = _, methods, self.marks, _ = follow(frame, call.frame)
         if methods or self.marks or instance is not None or call is not running.call:
             self._find_owners(methods, instance)
             self._identify_among_owners(instance)
             return
-        if (turns := plain_turns(steps)) is None:
-            self._turns = Turns(call, self.stack)
-            turns = self._turns.for_place((*sites, self.folder, self.name), [])
-        place = new_tuple(Place, (tuple(sites), self.folder, self.name, (), False, turns))
-        self.key = self.shared_key = new_tuple(Key, (place, call.passes.add(place), ()))
-        if self.key[1] or call.store.skippable:
-            self._check_count()
-
-    def _check_count(self) -> None:
-        turns = self._turns or Turns(self.call, self.stack)
-        if turns.is_doubtful:
-            turns.check_count(self.shared_key)
+        self.key, turns = count_pass(call, self.stack, self.folder, name)
+        if turns and turns.is_doubtful:
+            turns.check_count(self.key)
 
     def _identify_among_owners(self, instance: object) -> None:
         call, passes, recorded = self.call, self.call.passes, self.call.store.by_place
@@ -143,6 +135,8 @@ class Request(Asker):
                 # Another thread may be about to record it, on finding that no outside object kept it.
                 claim(call, (call.store, self.key))
         passes.add(place)
+        if self.weight and self.labels and not self.outside:
+            self._go_by_construction()
         if not self.outside or self.key in recorded:
             return self.check_context()
         keepers = tuple(map(id, self.outside))
@@ -150,6 +144,13 @@ class Request(Asker):
         passes.add((place, keepers))
         # An optimizer asks again only for the slots of other variables.
         self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
+
+    def _go_by_construction(self) -> None:
+        layers = [label.owner for label in self.labels]
+        inner = itertools.takewhile(lambda step: step.frame.f_locals.get("self") is layers[-1], self.stack.steps)
+        weight = (self.name, self.key.place.labels, *(step.site.name for step in inner))
+        if key := constructions.key_for(self.call, layers, weight, self.key):
+            self.key, self.shared_key, self._turns = key, key, None
 
     def _step_that_calls_the_layer(self) -> int | None:
         """If a library's layer is building its own weights: which of the user's frames has called it."""
@@ -198,8 +199,8 @@ class Request(Asker):
             )
         if self.marks:
             check_marks(call, self.stack, self.what, self.frame, is_built_by_layer=self.is_librarys)
-        if self.shared_key.passes or call.store.skippable:
-            self._check_count()
+        if self._turns and self._turns.is_doubtful:
+            self._turns.check_count(self.shared_key)
 
     def find(self) -> Any:
         return self.call.store.by_place.get(self.key)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .._compat import keras_layers
 from .._stack.dataflow import trace_back
 from .._stack.frames import follow
 from . import lifting
@@ -24,6 +25,7 @@ class FirstValue:
     def __init__(self, call: Call, value: Any, frame: Any) -> None:
         origin = origin_of(call, value)
         self.is_from_tensors = Origin.ARGUMENTS in origin
+        self.is_from_state = Origin.STATE in origin or bool(keras_layers.kind_of(type(value)))
         outermost = _outermost(call)
         steps = follow(frame, outermost.frame).steps
         self._names, is_random = trace_back(steps, only_numbers=False)

@@ -74,7 +74,7 @@ class _Lifter:
 def lift(call: Call, value: Any, dtype: tf.DType | None) -> Any:
     if not any(tf.is_tensor(leaf) for leaf in tf.nest.flatten(value)):
         return value
-    value = tf.convert_to_tensor(value, dtype)
+    value = value if is_symbolic(value) else tf.convert_to_tensor(value, dtype)
     with tf.init_scope():
         return call.part(_Lifter).compute(value, call.store.graph)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from types import FrameType
 
 from .._compat.roles import Role
-from .._stack.frames import follow, new_tuple
+from .._stack.frames import follow
 from .._state.entries import Key, Place
 from .call import Call
 from .checks import loop_refusal
-from .turns import ARM, Turns, is_in_tensor_loop, plain_turns
+from .turns import ARM, count_pass, is_in_tensor_loop
 
 
 class _Chosen(dict[Key, int]):
@@ -24,17 +24,12 @@ def numbered(base: str, number: int) -> str:
 def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:
     """The number of the scope that is about to be opened. It goes by place, so a skipped one does not shift others."""
     store, stack = call.store, follow(frame, call.frame)
-    sites = tuple(stack.sites)
-    if stack.marks or (turns := plain_turns(stack.steps)) is None:
-        if any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
-            raise loop_refusal(call, f"the numbered scope {base!r}", frame)
-        read = Turns(call, stack)
-        repetitions = call.passes.repetitions(store, stack, read.found)
-        place = Place(sites, base, None, turns=read.for_place((sites, base), repetitions))
-        call.passes.so_far(place, repetitions)
-    else:
-        place = new_tuple(Place, (sites, base, None, (), False, turns))
-    key = new_tuple(Key, (place, call.passes.add(place), ()))
+    if stack.marks and any(mark.role is Role.CONVERTED_LOOP for mark in stack.marks):
+        raise loop_refusal(call, f"the numbered scope {base!r}", frame)
+    key, turns = count_pass(call, stack, base, None)
+    is_doubtful = turns and turns.is_doubtful and turns.is_in_a_loop and not call.scope.given_reuse
+    if turns and is_doubtful and (call.is_first or base.removeprefix(store.scope.prefix) in store.paths):
+        turns.check_count(key)
     number = store.scope_numbers.get(key)
     if number is None:
         chosen = call.part(_Chosen)
@@ -44,7 +39,7 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
             is_reused = bool(call.scope.given_reuse)
             if key.passes and not is_reused and is_in_tensor_loop(stack):
                 raise loop_refusal(call, f"the numbered scope {base!r}", frame)
-            taken = _taken_by_other_turns(call, place, is_reused)
+            taken = _taken_by_other_turns(call, key.place, is_reused)
             chosen[key] = next(n for n in itertools.count() if n not in taken and not is_open(numbered(base, n)))
         number = chosen[key]
     return number

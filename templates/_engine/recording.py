@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from .._compat import keras_layers
 from .._compat.roles import Role
 from .._stack.frames import Mark
 from .._stack.reach import Reach
@@ -89,7 +90,9 @@ def check_may_be_new(request: Request, trainable: bool) -> None:
         )
     if is_in_tensor_loop(request.stack):
         raise loop_refusal(call, request.what, request.frame)
-    if trainable:
+    # A layer's statistics belong with its weights. Its random state may start afresh.
+    is_statistic = request.weight and request.labels and keras_layers.is_layer(request.labels[-1].owner)
+    if trainable or (is_statistic and not call.is_first and request.clashing_path()):
         _check_not_reused(request, where)
         check_new(call, request.what, where, request.is_named, request.clashing_path())
 

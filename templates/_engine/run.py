@@ -16,7 +16,7 @@ from .._stack.births import next_number, running_calls
 from .._stack.frames import follow
 from .._stack.sites import remembered_source
 from .._state.store import HasStore, Store
-from . import first_call
+from . import constructions, first_call
 from .by_place import creator
 from .call import Call, Plugin, running
 from .children import list_from_thread, list_in_parent
@@ -114,9 +114,10 @@ def _layer_called(layer: Any) -> None:
             plugin.layer_called(call, layer)
 
 
-def _name_counted(name: str) -> None:
+def _name_counted(name: str, frame: FrameType) -> None:
     if call := running.call:
         call.counted_names()[id(name)] = name
+        constructions.note(call, frame)
 
 
 WATCHER = keras_state.Watcher(_layer_called, _name_counted)

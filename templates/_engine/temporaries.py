@@ -80,7 +80,7 @@ def refusal(call: Call, what: str, where: str, problem: str, is_named: bool = Fa
         f"{what} at {where} {problem}. For a fresh variable on each call, write\n"
         "    with scratch():\n        v = tf.Variable(value)\n"
         f"To keep one variable across calls, write one of\n    v = tf.Variable(lambda: value)\n{named}"
-        "    v = once(lambda: tf.Variable(...))"
+        "    v = once(lambda: tf.Variable(value))  # After one eager call, if the value is an input of a trace."
     )
 
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from .._compat.roles import Role, arm_of
-from .._stack.frames import Stack, Step
+from .._stack.frames import Stack, Step, new_tuple
 from .._stack.loops import Loop
 from .._stack.syntax import arguments_for, bindings_in, mentions_random, own_nodes, parameters_of, stores_of
 from .._state.entries import Key, Place
@@ -17,8 +17,8 @@ from .passes import Repetition
 
 ARM = "arm"
 _ADVICE = (
-    "Loop over integers or strings, as in `for i, item in enumerate(items)`, or give each a name of its own, "
-    "such as name=f'w{i}'."
+    "Loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`. "
+    "Or give each a name of its own, such as name=f'w{i}'."
 )
 
 
@@ -68,7 +68,7 @@ class Turns:
                     if self._read_loop(loop, frame, depth, may_skip, [*guards, *loop.guards]):
                         has_turn = True
                     else:
-                        has_count, self.is_doubtful = True, self.is_doubtful or may_skip
+                        has_count, self.is_doubtful = True, self.is_doubtful or may_skip or not loop.stops_early
             guards += site.guards
         self.found += arms[listed:]
         # What else repeats a place is out of sight, as in `map`, or is a list that has one number twice.
@@ -95,6 +95,10 @@ class Turns:
             self.found.append((depth, turn))
         return turn is not None
 
+    @property
+    def is_in_a_loop(self) -> bool:
+        return any(step.site.loops for step in self._stack.steps)
+
     def for_place(self, place: Hashable, repetitions: list[Repetition]) -> tuple[Hashable, ...]:
         """The turns for a key. An item that is in its container several times takes its positions in order."""
         turns = [turn for _, turn in self.found]
@@ -114,7 +118,8 @@ class Turns:
         if any(mark.role is Role.FUNCTION for mark in self._stack.marks) or not isinstance(count, int):
             return
         first = store.by_place.get(Key(place, 0))
-        if call.is_first or first is None or first.making_call is not None:
+        is_being_made = first.making_call is not None if first else place not in store.skippable
+        if call.is_first or is_being_made:
             if count:
                 store.note_skippable(place, count + 1)
         elif count or place in store.skippable:
@@ -126,6 +131,22 @@ class Turns:
             self._call.at_end(functools.partial(_check_counts, self._call))
         before, _, where = counts.get(place) or (0, 0, self._call.where(sys._getframe()))
         counts[place] = (max(before, passed), expected, where)
+
+
+def count_pass(call: Call, stack: Stack, folder: str, name: str | None) -> tuple[Key, Turns | None]:
+    """Counts a pass through a place that has no owners, and gives its key. The turns are None if they are plain."""
+    read = None
+    if stack.marks or (turns := plain_turns(stack.steps)) is None:
+        read = Turns(call, stack)
+        repetitions = call.passes.repetitions(call.store, stack, read.found)
+        place = Place(tuple(stack.sites), folder, name)
+        place = place._replace(turns=read.for_place(place, repetitions))
+        call.passes.so_far(place, repetitions)
+    else:
+        place = new_tuple(Place, (tuple(stack.sites), folder, name, (), False, turns))
+    key = new_tuple(Key, (place, call.passes.add(place), ()))
+    # Code that is out of sight may repeat a place, as `map` does.
+    return key, read or (Turns(call, stack) if key[1] or place in call.store.skippable else None)
 
 
 def _check_counts(call: Call) -> None:

@@ -19,7 +19,7 @@ from .call import Call, Mode, Plugin, running
 from .children import list_unseen
 
 _MARK = "templates_origin"  # The attribute in which an eager tensor has the watches of whose arguments it is made.
-_RANDOM = "random"
+_RANDOM, _STATE = "random", "state"
 _ENGINE = f"{PACKAGE}._engine."
 
 
@@ -29,6 +29,7 @@ class Origin(enum.Flag):
     NOTHING = 0
     ARGUMENTS = enum.auto()  # The values of the call's tensors or variables, and not just their shapes.
     RANDOM = enum.auto()
+    STATE = enum.auto()  # The value of a variable.
 
 
 # For each graph: the templates that were called in it, other than through another template.
@@ -42,6 +43,10 @@ def note_traced(template: HasStore, call: Call) -> None:
         called = _called_in.setdefault(graph, [])
         if (reference := weakref.ref(template)) not in called:
             called.append(reference)
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or (isinstance(value, tf.Tensor) and value.dtype is tf.resource)
 
 
 def _arguments_of(call: Call) -> list[Any]:
@@ -78,6 +83,7 @@ class Watch:
             marks = {mark for value in values for mark in getattr(value, _MARK, ())}
             marks |= {self._token} if not self._arguments.isdisjoint(map(id, values)) else set()
             marks |= {_RANDOM} if tf_ops.is_random(op_type) else set()
+            marks |= {_STATE} if any(map(_is_state, values)) else set()
             for output in outputs if marks else ():
                 if isinstance(output, tf_graphs.EagerTensor):
                     setattr(output, _MARK, marks.union(getattr(output, _MARK, ())))
@@ -165,6 +171,8 @@ def origin_of(call: Call, value: Any) -> Origin:
     arguments = {id(tensor) for each in calls if each.graph for tensor in _arguments_of(each)}
     origin = Origin.NOTHING
     for tensor in lifting.tensors_behind(value):
+        if _is_state(tensor) or _STATE in getattr(tensor, _MARK, ()):
+            origin |= Origin.STATE
         if tensor is None or id(tensor) in arguments or any(watch.has_made(tensor) for watch in watches):
             origin |= Origin.ARGUMENTS
         elif _RANDOM in getattr(tensor, _MARK, ()) or (

@@ -33,6 +33,7 @@ class _Purpose(enum.Enum):
     BUILD = enum.auto()  # An object from outside is building, which it does only once.
     START = enum.auto()  # In a constructor, in Keras's `build`, or behind a flag of the object's.
     START_OR_RESET = enum.auto()  # In any other method, right after making it.
+    SET_UP = enum.auto()  # Anywhere else but in the object's call, as in `layer.kernel.assign(pretrained)`.
 
 
 class _Started(set[VariableEntry]):
@@ -47,6 +48,8 @@ def watch_writes(entry: VariableEntry, has_owner: bool, made_in: set[Any] | None
 class _Writes:
     """Hears of each write to one variable."""
 
+    has_starting_value = False  # Whether an `assign` sets one on each call.
+
     def __init__(self, entry: VariableEntry, has_owner: bool, made_in: set[Any] | None) -> None:
         self._entry, self.has_owner, self._made_in = weakref.ref(entry), has_owner, made_in
         self._starts: dict[str, FirstValue] = {}  # By site.
@@ -58,9 +61,12 @@ class _Writes:
             return perform()
         stack = follow(frame, call.frame)
         if any(kind_of(owner) == "optimizer" for owner in owners_in(stack.methods, None)):
+            _check_temporary(call, entry, is_partial=False)
             return perform()
         purpose = _purpose(call, stack, self._made_in) if self.has_owner else _Purpose.UPDATE
         is_users = _is_users(stack, frame)
+        if purpose is _Purpose.SET_UP and not (is_users and entry.value.trainable and not entry.is_kept):
+            purpose = _Purpose.UPDATE
         if purpose is _Purpose.LOAD:
             return self._load(call, entry, value, frame) if kind == "assign" else perform()
         if (
@@ -76,9 +82,7 @@ class _Writes:
                 return self._set_once(call, entry, value)
         elif is_users:
             self._check_not_started(call, entry)
-        for asking in (call, *call.ancestors()) if entry.suspect else ():
-            if entry in asking.part(Asked):
-                entry.suspect.written(asking, entry, kind == "partial")
+        _check_temporary(call, entry, is_partial=kind == "partial")
         return perform()
 
     def _is_start(self, call: Call, entry: VariableEntry, purpose: _Purpose, value: Any, stack: Stack) -> bool:
@@ -89,10 +93,15 @@ class _Writes:
             if is_sure and trainable and not keras_layers.is_layer(frame.f_locals.get("self")):
                 raise _undoing(call, entry, frame, "changes")
             return is_sure and trainable
+        if purpose is _Purpose.SET_UP and site.name not in self._starts and entry.making_call is None:
+            return False
         if is_new := site.name not in self._starts:
             self._starts[site.name] = FirstValue(call, value, frame)
-            self._starts[site.name].note_value(call, value)
+            if not (purpose is _Purpose.SET_UP and self._starts[site.name].is_from_state):
+                self._starts[site.name].note_value(call, value)
         first = self._starts[site.name]
+        if purpose is _Purpose.SET_UP and (first.is_from_state or first.is_from_tensors or first.is_random):
+            return False
         if first.is_from_tensors and not (trainable or (is_sure and idioms.assigns_to_self(site))):
             return False
         if first.is_from_tensors or (not is_new and _differs(first, call, value)):
@@ -115,8 +124,15 @@ class _Writes:
         return _assign_now(call, entry, value)
 
     def _set_once(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        self.has_starting_value = True
         is_first_value = entry.making_call is not None and entry.restored_at is None
         return _assign_now(call, entry, value) if is_first_value else entry.value
+
+
+def _check_temporary(call: Call, entry: VariableEntry, is_partial: bool) -> None:
+    for asking in (call, *call.ancestors()) if entry.suspect else ():
+        if entry in asking.part(Asked):
+            entry.suspect.written(asking, entry, is_partial)
 
 
 def _differs(first: FirstValue, call: Call, value: Any) -> bool:
@@ -151,11 +167,12 @@ def _purpose(call: Call, stack: Stack, made_in: set[Any] | None) -> _Purpose:
     methods = [(frame, owner) for frame in stack.methods for owner in owners if frame.f_locals.get("self") is owner]
     sites = [step.site for step in stack.steps]
     purpose, is_inline = _Purpose.UPDATE, bool(owners) and not call.is_outside(owners[-1])
+    is_computing = False
     for frame, owner in methods:
         name = frame.f_code.co_name.removeprefix("tf__")
         if keras_layers.is_building(owner, name):
             return _Purpose.BUILD if call.is_outside(owner) else _Purpose.START
-        if name in ("call", "__call__"):
+        if is_computing := name in ("call", "__call__"):
             break
         if name in _LOADING and kind_of(owner):
             purpose = _Purpose.LOAD
@@ -164,4 +181,4 @@ def _purpose(call: Call, stack: Stack, made_in: set[Any] | None) -> _Purpose:
             return _Purpose.START
         if idioms.assigns_to_self(sites[0]) and (made_in is None or sites[0].function in made_in):
             return _Purpose.START_OR_RESET
-    return purpose
+    return _Purpose.SET_UP if purpose is _Purpose.UPDATE and not is_computing else purpose

@@ -86,6 +86,12 @@ def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]
 def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:
     if entry.is_kept or entry.part_of or _is_traced_in(entry):
         raise _cannot_replace(store, path, entry)
+    if entry.writes and entry.writes.has_starting_value:
+        raise refusal(
+            store.name,
+            f"with_values cannot replace {path!r} (from {entry.where}): each call assigns it a starting value. "
+            "Pass that value to the variable's constructor instead.",
+        )
     wanted = spec_of(entry.value)
     if not tf.is_tensor(value):
         value = tf.convert_to_tensor(value, dtype_hint=wanted.dtype)

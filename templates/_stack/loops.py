@@ -65,6 +65,7 @@ class Loop:
         if not isinstance(node, ast.While):
             self._read_header(node.target, node.iter)
         self.is_filtered = self._items is not None and self._is_filtered(source, self._items)
+        self.stops_early = self._stops_early()
         is_range = isinstance(self._items, ast.Call) and last_name(self._items.func) == "range"
         self.range_name = self._names[0] if is_range and self._names and not self._index else None
 
@@ -84,6 +85,14 @@ class Loop:
         # As in `_, y = f(x)`, which says nothing of the turn.
         clobbered = {n.id for store, _ in inside if isinstance(store, ast.Tuple) for n in _names_in(store)}
         self._names, self._items = [name.id for name in _names_in(target) if name.id not in clobbered], items
+
+    def _stops_early(self) -> bool:
+        """Whether the source shows why it may have fewer turns. Else any of the items may be the missing one."""
+        if isinstance(self._node, ast.While) and isinstance(self._node.test, ast.Compare):
+            return not any(last_name(part) == "len" for part in ast.walk(self._node.test))
+        cut = self._items.slice if isinstance(self._items, ast.Subscript) else None
+        is_start = isinstance(cut, ast.Slice) and cut.lower is None and cut.step is None
+        return is_start or any(isinstance(part, (ast.Break, ast.Return)) for part in own_nodes(self._node))
 
     def _find_counters(self) -> Iterator[str]:
         """Names that start at a constant, and that every turn adds a constant to."""

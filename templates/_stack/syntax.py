@@ -72,7 +72,9 @@ def stores_of(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
     elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
         yield node.target, node.value
     elif isinstance(node, (ast.For, ast.comprehension)):
-        yield node.target, node.iter
+        zipped = node.iter.args if isinstance(node.iter, ast.Call) and last_name(node.iter.func) == "zip" else []
+        targets = getattr(node.target, "elts", [])
+        yield from zip(targets, zipped, strict=True) if len(targets) == len(zipped) > 0 else [(node.target, node.iter)]
     elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and call.args:
         if last_name(call.func) == "setattr":
             yield ast.Subscript(call.args[0], call.args[1]), call.args[-1]
@@ -163,7 +165,7 @@ def computed_from(
 def _share_a_statement(source: Source, name: ast.Name, value: ast.AST) -> bool:
     """For `[f(x) for x in xs]` and `x = 1; f(x)`, where the value is on the same line or a later one."""
     is_before = (vars(value)["end_lineno"], vars(value)["end_col_offset"]) < (name.lineno, name.col_offset)
-    return is_before or isinstance(source.parents.get(value), ast.comprehension)
+    return is_before or any(isinstance(outer, ast.comprehension) for outer in list(source.ancestors(value))[1:3])
 
 
 def arguments_for(call: ast.Call, function: Function, parameter: str) -> list[ast.AST]:

@@ -77,6 +77,8 @@ class Store(Opaque):
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.skippable: dict[Place, int] = {}  # Places with several variables that go by count alone, and how many.
+        self._weight_keys: dict[Hashable, Key] = {}  # The keys of weights, by where their layers were constructed.
+        self._constructed: dict[Key, Hashable] = {}  # The same, the other way round.
         self.scope_numbers: dict[Key, int] = {}  # The number of each scope that has a `default_name`.
 
         self.paths = Paths()  # The paths in use.
@@ -110,6 +112,16 @@ class Store(Opaque):
 
     def first_trace_of(self, function: Any, sites: list[str], turns: list[Any]) -> tuple[Any, Any, dict[Hashable, int]]:
         return self._functions.setdefault(function, (sites, turns, {}))
+
+    def key_of_weight(self, construction: Hashable, key: Key) -> Key:
+        """The key that a weight had when its layer was first constructed there. `key` may be another layer's."""
+        if (known := self._weight_keys.get(construction)) is None or known not in self.by_place:
+            if self._constructed.get(key, construction) != construction and key in self.by_place:
+                key = key._replace(place=key.place._replace(turns=(*key.place.turns, construction)))
+            self._weight_keys.pop(self._constructed.get(key), None)
+            self._weight_keys[construction], self._constructed[key] = key, construction
+            return key
+        return known
 
     def remember_scope_numbers(self, numbers: dict[Key, int]) -> None:
         self.scope_numbers.update(numbers)

@@ -1,0 +1,52 @@
+"""Knows an unnamed Keras layer by the place that constructs it, wherever it is then called first.
+
+Keras makes up a name as it constructs such a layer, which is our only sign of that. Other layers go by the place of
+their first call alone.
+"""
+
+from collections.abc import Hashable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._compat import keras_layers
+from .._errors import TemplateError
+from .._stack.frames import follow
+from .._state.entries import Key
+from .call import Call, Mode
+from .turns import Turns, count_pass
+
+
+class _Construction(NamedTuple):
+    """Where a layer was constructed."""
+
+    layer: Any  # Kept, so that its id stays its own.
+    key: Key | TemplateError  # A refusal waits until the layer turns out to have variables.
+    turns: Turns | None
+
+
+class _Constructions(dict[int, _Construction]):
+    """For one call: each layer that it has constructed, by id."""
+
+
+def note(call: Call, frame: FrameType) -> None:
+    if call.mode is Mode.RECORD and (layer := keras_layers.layer_being_named(frame)) is not None:
+        try:
+            construction = _Construction(layer, *count_pass(call, follow(frame, call.frame), call.scope.folder, "()"))
+        except TemplateError as error:
+            construction = _Construction(layer, error, None)
+        call.part(_Constructions)[id(layer)] = construction
+
+
+def key_for(call: Call, layers: Sequence[Any], weight: Hashable, key: Key) -> Key | None:
+    """The key of a weight of these nested layers, which would be `key` by their call. None if none was seen made."""
+    known = call.part(_Constructions)
+    constructions = [known[id(layer)] for layer in layers if id(layer) in known]
+    if not constructions or id(layers[0]) not in known:
+        return None
+    for _, made_at, turns in constructions:
+        if isinstance(made_at, TemplateError):
+            raise made_at
+        if turns and turns.is_doubtful:
+            turns.check_count(made_at)
+    places = tuple((*made_at.place, made_at.passes) for _, made_at, _ in constructions if isinstance(made_at, Key))
+    return call.store.key_of_weight((places, weight, call.passes.add((id(layers[-1]), weight))), key)
