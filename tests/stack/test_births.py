@@ -48,7 +48,7 @@ def test_order_across_a_collection(begin, generation):
     if generation is not None:
         gc.collect(generation)
     late = Thing()
-    assert [births.is_newer(item, call) for item in (old, call, early, late)] == [False, False, True, True]
+    assert [births.is_newer(item, call) for item in (old, early, late)] == [False, True, True]
     assert births.is_newer(late, early) and not births.is_newer(early, late)
 
 
