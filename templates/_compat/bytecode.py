@@ -3,6 +3,7 @@
 import ast
 import collections
 import dis
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
@@ -22,12 +23,14 @@ def is_call(instruction: dis.Instruction) -> bool:
     return instruction.opname.startswith(("CALL", "PRECALL")) and "INTRINSIC" not in instruction.opname
 
 
+def is_inlined(node: ast.AST) -> bool:
+    """Python 3.14 runs `tuple(generator)` and its kin as a loop, which has the position of the name."""
+    is_builtin = getattr(getattr(node, "func", None), "id", "") in ("tuple", "list", "set", "frozenset", "all", "any")
+    return sys.version_info >= (3, 14) and is_builtin and [*map(type, vars(node)["args"])] == [ast.GeneratorExp]
+
+
 def runs_call(instruction: dis.Instruction, node: ast.AST) -> bool:
-    """Python 3.14 runs `tuple(generator)` and its kin as a loop, with no call instruction."""
-    if instruction.opname == "FOR_ITER" and isinstance(node, ast.Call):
-        is_inlined = getattr(node.func, "id", "") in ("tuple", "list", "set", "frozenset", "all", "any")
-        return sys.version_info >= (3, 14) and is_inlined and [*map(type, node.args)] == [ast.GeneratorExp]
-    return is_call(instruction)
+    return is_call(instruction) or (instruction.opname == "FOR_ITER" and is_inlined(node))
 
 
 def lacks_columns(instruction: dis.Instruction) -> bool:
@@ -39,19 +42,35 @@ def lacks_columns(instruction: dis.Instruction) -> bool:
 def locate_without_columns(code: CodeType, candidates: list[ast.AST]) -> dict[int, list[ast.AST]]:
     """Pairs the calls on each line with its call instructions. `code` was compiled from one of `candidates`."""
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    instructions = list(dis.get_instructions(code))
     found: dict[int, list[ast.AST]] = collections.defaultdict(list)
     for definition in _definitions_of(code, candidates):
         written = collections.defaultdict(list)
         for node in _evaluated_inside(definition):
             written[_line_of_instruction(node)].append(node)
-        passed: collections.Counter[int | None] = collections.Counter()
-        for op in filter(is_call, dis.get_instructions(code)):
-            line = lines[op.offset]
-            if line in written:
-                # The compiler repeats `while` tests and `finally` blocks.
-                found[op.offset].append(written[line][passed[line] % len(written[line])])
-                passed[line] += 1
+        for line, nodes in written.items():
+            calls = [index for index, op in enumerate(instructions) if is_call(op) and lines[op.offset] == line]
+            for index, call in _pairs(instructions, calls, nodes):
+                found[instructions[index].offset].append(call)
     return dict(found)
+
+
+def _pairs(instructions: list[dis.Instruction], calls: list[int], nodes: list[Any]) -> Iterator[tuple[int, ast.AST]]:
+    # The compiler copies a short way to a `return` into each arm of the branches before it.
+    while len(calls) > len(nodes) > 1 and (ending := _ending(instructions, calls[-1])):
+        copies = [index for index in calls if _ending(instructions, index) == ending][len(nodes) - len(calls) - 1 :]
+        if len(copies) < 2:
+            break
+        yield from ((index, nodes[-1]) for index in copies)
+        calls, nodes = [index for index in calls if index not in copies], nodes[:-1]
+    # It also repeats `while` tests and `finally` blocks.
+    yield from zip(calls, itertools.cycle(nodes))
+
+
+def _ending(instructions: list[dis.Instruction], start: int) -> list[tuple[str, Any]] | None:
+    """The instructions from here to a `return`, if they are few enough to have been copied."""
+    short = [(op.opname, op.arg) for op in instructions[start : start + 4]]
+    return short[: short.index(("RETURN_VALUE", None)) + 1] if ("RETURN_VALUE", None) in short else None
 
 
 def _definitions_of(code: CodeType, candidates: list[ast.AST]) -> Iterable[ast.AST]:

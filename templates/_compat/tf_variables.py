@@ -16,7 +16,9 @@ from tensorflow.python.ops import resource_variable_ops
 from .tf_graphs import Creator
 from .tf_tracing import unconverted
 
+_PARTIAL = re.compile("scatter|slice_assign")
 _WRITES = {"assign": "assign", "assign_add": "update", "assign_sub": "update", "_lazy_read": "partial"}
+_WRITES |= {name: "partial" for name in dir(resource_variable_ops.ResourceVariable) if _PARTIAL.search(name)}
 
 # A restore skips a variable that a later restore has set. `load` takes its turn by the same clock.
 next_moment = ops.uid
@@ -61,7 +63,7 @@ def create_eagerly(default_creator: Creator, options: dict[str, Any]) -> tf.Vari
 def intercept_writes(variable: tf.Variable, hear: Callable[[str, Any, FrameType, Callable[[], Any]], Any]) -> None:
     """Sends one variable's writes through `hear(kind, value, frame, perform)`.
 
-    The kinds are "assign", "update" and "partial". A write by slice or scatter has happened by then.
+    The kinds are "assign", "update" and "partial". TF1's functions, such as `scatter_update`, have written by then.
     """
     reference = weakref.ref(variable)
 
@@ -70,7 +72,7 @@ def intercept_writes(variable: tf.Variable, hear: Callable[[str, Any, FrameType,
 
         def write(*args: Any, **kwargs: Any) -> Any:
             caller, perform = sys._getframe(1), functools.partial(plain, reference(), *args, **kwargs)
-            if kind == "partial" and not re.search("scatter|slice", caller.f_code.co_name):
+            if method == "_lazy_read" and not _PARTIAL.search(caller.f_code.co_name):
                 return perform()
             return hear(kind, args[0] if args else kwargs.get("value"), caller, perform)
 

@@ -79,9 +79,9 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
     child, task = template._store, current_task() if first_calls else None
     for parent in reversed(first_calls) if task else ():
         if parent.store.has_scope and births.is_newer(task, parent):
-            # Numbered by their order in the parent's code, since threads arrive in any order.
+            # Numbered in order of creation, since threads arrive in any order.
             made = [entry.value for entry in list(parent.store.by_place.values()) if isinstance(entry, InnerEntry)]
             reached = [item._store for item in Reach(parent.roots).everything() if issubclass(type(item), HasStore)]
-            peers = [store for store in dict.fromkeys([*reached, *made]) if store.name == child.name]
+            peers = sorted({store for store in (*reached, *made) if store.name == child.name}, key=lambda s: s.number)
             if child in peers:
                 return list_in_parent(template, parent, None, numbered(child.name, peers.index(child)))

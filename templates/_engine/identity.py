@@ -122,7 +122,7 @@ class Request(Asker):
             return
         self.outside = [owner for owner in self.owners if call.is_outside(owner)]
         self._label()
-        self._turns = Turns(call, self.stack, self._step_that_calls_the_layer())
+        self._turns = Turns(call, self.stack, self._step_that_calls_the_layer(), self.is_named)
         repetitions = passes.repetitions(call.store, self.stack, self._turns.found)
         labels = tuple(label.text for label in self.labels)
         place = Place(tuple(self.stack.sites), self.folder, self.name, labels, bool(self.outside))

@@ -46,8 +46,8 @@ class Turns:
     _may_skip_equal_turns = False
     _choices: tuple[tuple[int, bool], ...] = ()  # Indices of turns with several candidates, and whether they may skip.
 
-    def __init__(self, call: Call, stack: Stack, layer_step: int | None = None) -> None:
-        self._call, self._stack = call, stack
+    def __init__(self, call: Call, stack: Stack, layer_step: int | None = None, is_named: bool = False) -> None:
+        self._call, self._stack, self._is_named = call, stack, is_named
         self.found: list[tuple[int, Any]] = []
         self._read(set() if layer_step is None else _loops_that_share_a_layer(stack, layer_step))
 
@@ -79,8 +79,8 @@ class Turns:
         if loop.range_name and turn is not None:
             self.found.append((depth, turn))
             return True
-        is_random = any(map(mentions_random, guards))
-        positions = loop.positions(frame, may_skip) if turn is None or is_random else ()
+        is_random = not (self._is_named or loop.is_numbered) and any(map(mentions_random, guards))
+        positions = loop.positions(frame, may_skip and not self._is_named) if turn is None or is_random else ()
         if is_random and (len(positions) > 1 or (turn is None and not positions)):
             raise self._call.refuse(
                 f"{self._call.where(sys._getframe())} is in a loop that skips turns at random, and its "
@@ -137,7 +137,7 @@ def count_pass(call: Call, stack: Stack, folder: str, name: str | None) -> tuple
     """Counts a pass through a place that has no owners, and gives its key. The turns are None if they are plain."""
     read = None
     if stack.marks or (turns := plain_turns(stack.steps)) is None:
-        read = Turns(call, stack)
+        read = Turns(call, stack, is_named=name not in (None, "()", "once()"))
         repetitions = call.passes.repetitions(call.store, stack, read.found)
         place = Place(tuple(stack.sites), folder, name)
         place = place._replace(turns=read.for_place(place, repetitions))

@@ -105,7 +105,7 @@ def writes() -> bool:
         (first := tf.Variable(1.0)).assign(2.0)
         return tf.Variable(first + 1) + 0
 
-    kinds = (lambda v: v[0].assign(1.0), lambda v: v.scatter_nd_update([[0]], [1.0]))
+    kinds = (lambda v: v[0].assign(1.0), lambda v: v1.scatter_update(v, [0], [1.0]))
     is_refused = all(refuses("slice", fresh(lambda write: write(tf.Variable([0.0]))), write) for write in kinds)
     return is_refused and float(tf.function(fresh(start), autograph=False)()) == 3
 

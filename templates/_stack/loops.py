@@ -65,6 +65,7 @@ class Loop:
         if not isinstance(node, ast.While):
             self._read_header(node.target, node.iter)
         self.is_filtered = self._items is not None and self._is_filtered(source, self._items)
+        self.is_numbered = bool(self._index or self._counters)
         self.stops_early = self._stops_early()
         is_range = isinstance(self._items, ast.Call) and last_name(self._items.func) == "range"
         self.range_name = self._names[0] if is_range and self._names and not self._index else None

@@ -39,6 +39,8 @@ class Source:
                 self._ending_at.setdefault((node.end_lineno, node.end_col_offset), node)
             if isinstance(node, ast.Call):
                 self._calls_of[function].append(node)
+                if bytecode.is_inlined(node):
+                    self._ending_at[node.func.end_lineno, node.func.end_col_offset] = node
             if isinstance(node, _DEFINITIONS):
                 function = f"{function}.{node.name}"
             for child in reversed(list(ast.iter_child_nodes(node))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,6 +20,7 @@ from .published import Names, Published
 from .waiting import Waiting
 
 T = TypeVar("T")
+_numbers = itertools.count()
 
 
 class HasStore(Opaque):
@@ -60,6 +62,7 @@ class Store(Opaque):
 
     def __init__(self, name: str, allow_new: bool = False, custom_getter: Any = None, unique_name: Any = None) -> None:
         self.name, self.allow_new, self.custom_getter, self.unique_name = name, allow_new, custom_getter, unique_name
+        self.number = next(_numbers)  # In order of creation.
         self.graph: tf.Graph | None = None  # The v1 graph that has the variables; None if they are eager.
         self.is_inner = False  # Whether a parent makes the template anew on each call, and hands it this store.
         self.lock = threading.RLock()  # Held while something is made, never for a whole call.

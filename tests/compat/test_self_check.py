@@ -42,7 +42,7 @@ BREAKAGES = [
     ("local", "cond_v2", "branch_graphs", BRANCHES, True),
     ("local", "cond control_flow_ops", "pred_constant_value", BRANCHES, True),
     ("frame", "concrete_function eager.function", "_call_flat", "watching a first call's ops", True),
-    ("frame", "resource_variable_ops", "scatter_nd_update", "writes to a variable", True),
+    ("frame", "state_ops", "scatter_update", "writes to a variable", True),
     (Role.BOOKKEEPING, "stateful_random_ops", "get_global_generator", "the global random generator", True),
     (Role.BOOKKEEPING, "seed_generator", "global_seed_generator", "Keras's global seed", KERAS_3),
     (Role.BOOKKEEPING, "engine.training", "_init_batch_counters", MODELS, KERAS_2),

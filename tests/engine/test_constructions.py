@@ -1,0 +1,152 @@
+"""An unnamed Keras layer goes by where it is constructed, and a weight keeps its training."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tensorflow as tf
+from support import assert_close, both_modes, both_orders, keras, v1
+
+from templates import TemplateError, get_variable, make_template, template
+
+X = tf.ones([1, 1])
+
+
+def times(factor):
+    return keras.layers.Dense(1, use_bias=False, kernel_initializer=keras.initializers.Constant(factor))
+
+
+@both_orders
+def test_one_layer_called_from_two_lines(first, then):
+    @template
+    def model(x, training):
+        norm = keras.layers.BatchNormalization(momentum=0.0, epsilon=1e-9, center=False, scale=False)
+        if training:
+            return norm(x, training=True)
+        return norm(x, training=False)
+
+    x = tf.constant([[1.0], [3.0]])
+    first(model)(x, True)
+    assert_close(then(model)(x, False), tf.constant([[-1.0], [1.0]]), 1e-3)
+
+
+@both_orders
+def test_layers_in_another_order_or_left_out(first, then):
+    @template
+    def model(order):
+        layers = [times(2.0), times(3.0)]
+        return [layers[index](X)[0, 0] for index in order]
+
+    first(model)([0, 1])
+    assert_close([then(model)([1, 0]), model([1])], [3, 2, 3])
+
+
+@both_orders
+def test_a_second_layer_on_one_line_never_gets_the_first_ones_weights(first, then):
+    @template
+    def model(task):
+        return {"a": times(2.0), "b": times(3.0)}[task](X)
+
+    first(model)("a")
+    with pytest.raises(TemplateError, match="is new"):
+        then(model)("b")
+
+
+@both_orders
+def test_a_constant_assigned_to_a_layers_weight_is_its_starting_value(first, then):
+    @template
+    def model(x):
+        layer = times(2.0)
+        layer.build([1, 1])
+        layer.kernel.assign([[5.0]])
+        return layer(x)
+
+    assert_close(first(model)(X), 5 * X)
+    model.variables[0].assign([[7.0]])
+    assert_close(then(model)(X), 7 * X)
+    with pytest.raises(TemplateError, match="assigns it a starting value"):
+        model.with_values({"dense/kernel": X})
+
+
+@both_orders
+def test_clipping_a_layers_weight_is_an_update(first, then):
+    @template
+    def model(x):
+        layer = times(8.0)
+        y = layer(x)
+        layer.kernel.assign(layer.kernel / 2)
+        return y
+
+    assert_close([first(model)(X), then(model)(X)], [8 * X, 4 * X])
+
+
+def by_place(config):
+    return tf.Variable(lambda: config["start"]) + 0
+
+
+def by_numbered_scope(config):
+    with v1.variable_scope(None, default_name="block"):
+        return get_variable("w", initializer=config["start"]) + 0
+
+
+@both_modes
+@pytest.mark.parametrize("make", [by_place, by_numbered_scope])
+def test_a_shorter_list_of_objects(mode, make):
+    configs = [{"start": 2.0}, {"start": 3.0}]
+    from_the_start = template("a")(lambda count: [make(config) for config in configs[:count]])
+    from_anywhere = template("b")(lambda start: [make(config) for config in configs[start:]])
+    from_the_start(2), from_anywhere(0)
+    assert_close(mode(from_the_start)(1), [2])
+    with pytest.raises(TemplateError, match="cannot tell which"):
+        mode(from_anywhere)(1)
+
+
+def test_children_made_for_a_thread_pool_are_listed_in_order():
+    @template
+    def model():
+        heads = [make_template("head", lambda i=i: get_variable("w", initializer=float(i))) for i in range(3)]
+        with ThreadPoolExecutor() as pool:
+            return [pool.submit(head).result() for head in reversed(heads)]
+
+    model()
+    assert {path: float(w) for path, w in model.named_variables.items()} == {"head/w": 0, "head_1/w": 1, "head_2/w": 2}
+
+
+def test_a_refused_write_does_not_happen():
+    @template
+    def model(hide):
+        mask = tf.Variable(tf.ones(2))
+        if hide:
+            mask[0].assign(0.0)
+        return mask + 0
+
+    model(False)
+    with pytest.raises(TemplateError, match="slice or scatter"):
+        model(True)
+    assert_close(model(False), tf.ones(2))
+
+
+def start_at(value):
+    return tf.Variable(lambda: value) + 0
+
+
+@both_orders
+def test_a_call_after_a_conditional_in_a_return(first, then):
+    """Python 3.10 compiles the second call once for each arm."""
+    values = iter([2.0, 3.0])
+
+    def one():
+        return tf.Variable(lambda: next(values)) + 0
+
+    def body(both):
+        return [one() if both else 0.0, one()]
+
+    model = template(body)
+    first(model)(True)
+    assert_close(then(model)(False), [0, 3])
+
+
+@both_orders
+def test_a_tuple_of_a_generator(first, then):
+    """Python 3.14 makes it without a call."""
+    model = template("model")(lambda: tuple(start_at(2.0 + i) for i in range(2)))
+    assert_close([first(model)(), then(model)()], [2, 3, 2, 3])
