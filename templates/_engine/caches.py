@@ -136,9 +136,9 @@ def _check_at_end(request: Request, entry: Entry, has_two_keys: Callable[[], Any
 
 
 def _refusal(request: Request, entry: Entry) -> TemplateError:
-    call = request.call
+    call, what = request.call, repr(entry.path) if entry.path else request.what
     return call.refuse(
-        f"{call.where(request.frame)} would get {entry.path or request.what!r} from an earlier call, which put it in a "
+        f"{call.where(request.frame)} would get {what} from an earlier call, which put it in a "
         "cache, and both are kept: two keys would share one variable. In place of the cache, write "
         "once(lambda: ..., name=key) in a template with allow_new=True, or make them all before the call."
     )

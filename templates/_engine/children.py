@@ -71,6 +71,10 @@ def list_unseen(template: HasStore, parent: Call) -> None:
         )
 
 
+class _Strangers(set[Store]):
+    """For one first call: the templates that other threads have called meanwhile, and that it does not refer to."""
+
+
 def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
     """Lists a template in the first call that has handed it to this thread, as through a thread pool.
 
@@ -78,6 +82,8 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
     """
     child, task = template._store, current_task() if first_calls else None
     for parent in reversed(first_calls) if task else ():
+        if id(child) in parent.store.children or child in parent.part(_Strangers):
+            continue
         if parent.store.has_scope and births.is_newer(task, parent):
             # Numbered in order of creation, since threads arrive in any order.
             made = [entry.value for entry in list(parent.store.by_place.values()) if isinstance(entry, InnerEntry)]
@@ -85,3 +91,4 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
             peers = sorted({store for store in (*reached, *made) if store.name == child.name}, key=lambda s: s.number)
             if child in peers:
                 return list_in_parent(template, parent, None, numbered(child.name, peers.index(child)))
+            parent.part(_Strangers).add(child)

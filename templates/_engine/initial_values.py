@@ -76,7 +76,7 @@ def _digest_of_value(call: Call, value: Any) -> Hashable:
         value = tf.get_static_value(value)
     array = np.asarray(value)
     # A Python number and the tensor that is made from it must agree.
-    return _digest(array.astype(np.float32) if array.dtype.kind in "fiub" and array.dtype.itemsize > 1 else array, 1)
+    return _digest(array.astype({"f": np.float32, "i": np.int64}.get(array.dtype.kind, array.dtype), copy=False), 1)
 
 
 def _digest(value: Any, depth: int) -> Hashable:

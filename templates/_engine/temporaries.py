@@ -12,8 +12,8 @@ from .identity import Request
 from .initial_values import FirstValue
 
 
-class Asked(dict[VariableEntry, bool]):
-    """For one call: the variables that it asked for and must not write, and whether their value is from arguments."""
+class Asked(dict[VariableEntry, Any]):
+    """For one call: the suspects that it has asked for, each with the initial value that it gave."""
 
 
 class Suspect:
@@ -45,16 +45,17 @@ class Suspect:
         return bool(self.first) or not self.is_named
 
     def asked(self, call: Call, entry: VariableEntry, value: Any) -> None:
-        first, is_making = self.first, entry.making_call is call
-        is_from_arguments = bool(
-            first and (first.is_from_tensors if is_making else first.is_changed_by_arguments(call, value))
-        )
-        if is_from_arguments and not self.is_named:
+        call.part(Asked)[entry] = value
+        if self.first and not self.is_named and self._is_from_arguments(call, entry):
             self._refuse(call, entry, _FROM_ARGUMENTS)
-        call.part(Asked)[entry] = is_from_arguments
+
+    def _is_from_arguments(self, call: Call, entry: VariableEntry) -> bool:
+        if self.first is None or entry.making_call is call:
+            return bool(self.first and self.first.is_from_tensors)
+        return self.first.is_changed_by_arguments(call, call.part(Asked)[entry])
 
     def written(self, call: Call, entry: VariableEntry, is_partial: bool) -> None:
-        if self.is_named and call.part(Asked)[entry]:
+        if self.is_named and self._is_from_arguments(call, entry):
             self._refuse(call, entry, "starts from the call's arguments and is then written")
         elif is_partial and not self.is_named:
             self._refuse(call, entry, "is written by slice or scatter, which would leave earlier calls' values in it")

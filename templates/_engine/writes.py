@@ -13,9 +13,11 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_layers, tf_variables
+from .._compat.roles import Role
 from .._stack import idioms
 from .._stack.frames import Stack, follow
 from .._stack.owners import kind_of, owners_in
+from .._stack.sites import Site
 from .._state.entries import VariableEntry
 from .call import Call, running
 from .creation import lift_or_refuse
@@ -52,7 +54,7 @@ class _Writes:
 
     def __init__(self, entry: VariableEntry, has_owner: bool, made_in: set[Any] | None) -> None:
         self._entry, self.has_owner, self._made_in = weakref.ref(entry), has_owner, made_in
-        self._starts: dict[str, FirstValue] = {}  # By site.
+        self._starts: dict[str, FirstValue | None] = {}  # By site. None for an update.
         tf_variables.intercept_writes(entry.value, self._write)
 
     def _write(self, kind: str, value: Any, frame: FrameType, perform: Callable[[], Any]) -> Any:
@@ -65,22 +67,18 @@ class _Writes:
             return perform()
         purpose = _purpose(call, stack, self._made_in) if self.has_owner else _Purpose.UPDATE
         is_users = _is_users(stack, frame)
-        if purpose is _Purpose.SET_UP and not (is_users and entry.value.trainable and not entry.is_kept):
+        if purpose is _Purpose.SET_UP and not (is_users and _may_be_set_up(entry, stack)):
             purpose = _Purpose.UPDATE
         if purpose is _Purpose.LOAD:
             return self._load(call, entry, value, frame) if kind == "assign" else perform()
-        if (
-            purpose in (_Purpose.START, _Purpose.START_OR_RESET)
-            and kind == "partial"
-            and not entry.is_kept
-            and (purpose is _Purpose.START or entry.value.trainable)
-        ):
+        is_start = purpose is _Purpose.START or (purpose is _Purpose.START_OR_RESET and entry.value.trainable)
+        if is_start and kind == "partial" and not entry.is_kept:
             raise _undoing(call, entry, frame, "writes a part of")
         if purpose is not _Purpose.UPDATE and kind == "assign":
             is_certain = not is_users or purpose is _Purpose.BUILD or entry.is_kept
             if is_certain or self._is_start(call, entry, purpose, value, stack):
                 return self._set_once(call, entry, value)
-        elif is_users:
+        if is_users:
             self._check_not_started(call, entry)
         _check_temporary(call, entry, is_partial=kind == "partial")
         return perform()
@@ -93,19 +91,18 @@ class _Writes:
             if is_sure and trainable and not keras_layers.is_layer(frame.f_locals.get("self")):
                 raise _undoing(call, entry, frame, "changes")
             return is_sure and trainable
-        if purpose is _Purpose.SET_UP and site.name not in self._starts and entry.making_call is None:
+        is_new = site.name not in self._starts
+        first = FirstValue(call, value, frame) if is_new else self._starts[site.name]
+        if first is None or _is_update(first, purpose, trainable, site):
+            self._starts[site.name] = None
             return False
-        if is_new := site.name not in self._starts:
-            self._starts[site.name] = FirstValue(call, value, frame)
-            if not (purpose is _Purpose.SET_UP and self._starts[site.name].is_from_state):
-                self._starts[site.name].note_value(call, value)
-        first = self._starts[site.name]
-        if purpose is _Purpose.SET_UP and (first.is_from_state or first.is_from_tensors or first.is_random):
-            return False
-        if first.is_from_tensors and not (trainable or (is_sure and idioms.assigns_to_self(site))):
-            return False
-        if first.is_from_tensors or (not is_new and _differs(first, call, value)):
+        # A copy does not know which lines the original's first call ran.
+        is_late = is_new and entry.making_call is None and self._made_in is not None
+        if first.is_from_tensors or is_late or (not is_new and _differs(first, call, value)):
             raise _undoing(call, entry, frame, "gives another starting value to")
+        if is_new:
+            first.note_value(call, value)
+            self._starts[site.name] = first
         call.part(_Started).add(entry)
         return True
 
@@ -133,6 +130,21 @@ def _check_temporary(call: Call, entry: VariableEntry, is_partial: bool) -> None
     for asking in (call, *call.ancestors()) if entry.suspect else ():
         if entry in asking.part(Asked):
             entry.suspect.written(asking, entry, is_partial)
+
+
+def _may_be_set_up(entry: VariableEntry, stack: Stack) -> bool:
+    """Whether it is a weight, and the line runs on every call. One under a condition is meant when it runs."""
+    is_conditional = any(step.site.guards for step in stack.steps[:1]) or any(
+        m.role is Role.BRANCH for m in stack.marks
+    )
+    return entry.value.trainable and not (entry.is_kept or is_conditional)
+
+
+def _is_update(first: FirstValue, purpose: _Purpose, trainable: bool, site: Site) -> bool:
+    if purpose is _Purpose.SET_UP:  # Only a constant can be a starting value there.
+        return first.is_from_state or first.is_from_tensors or first.is_random
+    is_state = not trainable and not (purpose is _Purpose.START and idioms.assigns_to_self(site))
+    return is_state and first.is_from_tensors
 
 
 def _differs(first: FirstValue, call: Call, value: Any) -> bool:

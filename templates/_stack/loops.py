@@ -58,6 +58,7 @@ class Loop:
         self.whole = source.parents[node] if isinstance(node, ast.comprehension) else node
         self._index: str | None = None  # The name of `enumerate`'s index.
         self._items: ast.AST | None = None  # What it loops over, without `enumerate` and `.items()`.
+        self._is_reordered = False  # Whether `sorted` or `reversed` is in between.
         self._method = ""  # "items", "keys" or "values".
         self._names: list[str] = []  # The other names that each turn binds.
         self._function = function_around(source, node)
@@ -74,6 +75,8 @@ class Loop:
         while isinstance(items, ast.Call) and isinstance(items.func, ast.Name) and items.args:
             if items.func.id == "enumerate" and isinstance(target, ast.Tuple) and len(target.elts) == 2:
                 self._index, target = last_name(target.elts[0]), target.elts[1]
+            elif items.func.id in ("sorted", "reversed"):
+                self._is_reordered = True
             elif items.func.id not in ("list", "tuple"):
                 break
             items = items.args[0]
@@ -92,7 +95,7 @@ class Loop:
         if isinstance(self._node, ast.While) and isinstance(self._node.test, ast.Compare):
             return not any(last_name(part) == "len" for part in ast.walk(self._node.test))
         cut = self._items.slice if isinstance(self._items, ast.Subscript) else None
-        is_start = isinstance(cut, ast.Slice) and cut.lower is None and cut.step is None
+        is_start = isinstance(cut, ast.Slice) and cut.lower is None and cut.step is None and not self._is_reordered
         return is_start or any(isinstance(part, (ast.Break, ast.Return)) for part in own_nodes(self._node))
 
     def _find_counters(self) -> Iterator[str]:
@@ -125,7 +128,12 @@ class Loop:
         words = tuple(value for value in values if value is not None and not isinstance(value, int))
         numbers = tuple(value for value in values if isinstance(value, int))
         if self._index and not self._is_unordered(frame):
-            return _plain(value_of(self._index, frame))
+            index, items = _plain(value_of(self._index, frame)), self._items and value_of(self._items, frame)
+            if not words:
+                return index
+            # Strings may come in another order. Only equal ones need the index.
+            if not (isinstance(items, (list, tuple)) and [*map(_plain, items)].count(words[0]) == 1):
+                return (index, *words)
         if known := words or numbers:
             return known[0] if len(known) == 1 else known
         return None if self._is_unordered(frame) else _plain(tuple(value_of(n, frame) for n in self._counters)) or None

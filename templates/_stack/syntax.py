@@ -100,7 +100,7 @@ def guards_of(source: Source, node: ast.AST, outer: ast.AST | None) -> list[ast.
     jumps = (ast.Continue, ast.Return) if isinstance(outer, FUNCTIONS) else ast.Continue
     while node is not outer and node in source.parents:
         inner, node = node, source.parents[node]
-        if isinstance(node, (ast.If, ast.IfExp)) and inner is not node.test:
+        if isinstance(node, (ast.If, ast.IfExp, ast.While)) and inner is not node.test and node is not outer:
             guards.append(node.test)
         elif isinstance(node, ast.BoolOp):
             guards += node.values[: [*map(id, node.values)].index(id(inner))]

@@ -79,6 +79,26 @@ def test_clipping_a_layers_weight_is_an_update(first, then):
     assert_close([first(model)(X), then(model)(X)], [8 * X, 4 * X])
 
 
+def test_a_reset_on_request_is_never_dropped():
+    class Cell(tf.Module):
+        def __init__(self, reset):
+            self.h = tf.Variable(1.0)
+            if reset:
+                self.h.assign(0.0)
+
+    def by_function(reset):
+        cell = Cell(False)
+        if reset:
+            cell.h.assign(0.0)
+        return cell.h + 0
+
+    model, in_constructor = template(by_function), template("model")(lambda reset: Cell(reset).h + 0)
+    model(True), model.variables[0].assign(5.0), in_constructor(False)
+    assert_close([model(False), model(True)], [5, 0])
+    with pytest.raises(TemplateError, match="another starting value"):
+        in_constructor(True)
+
+
 def by_place(config):
     return tf.Variable(lambda: config["start"]) + 0
 
@@ -123,6 +143,40 @@ def test_a_refused_write_does_not_happen():
     with pytest.raises(TemplateError, match="slice or scatter"):
         model(True)
     assert_close(model(False), tf.ones(2))
+
+
+@both_orders
+@pytest.mark.parametrize(
+    "body, before, after",
+    [
+        (lambda d: {n: start_at(float(len(n))) for _, n in enumerate(d)}, ["a", "bb"], ["bb", "a"]),
+        (
+            lambda d: {n: start_at(float(len(n))) for _, (n, _) in enumerate(sorted(d.items()))},
+            {"a": 0, "bb": 0},
+            {"bb": 0},
+        ),
+        (lambda d: {"x" * n: start_at(float(n)) for n, _ in sorted(d.items())}, {1: 5, 2: 6}, {2: 7}),
+    ],
+)
+def test_names_under_enumerate_and_sorted(first, then, body, before, after):
+    model = template("model")(body)
+    first(model)(before)
+    result = then(model)(after)
+    assert {name: float(value) for name, value in result.items()} == {name: len(name) for name in result}
+
+
+def test_a_list_that_grows_on_demand_is_a_cache():
+    biases = []
+
+    @template
+    def model(index):
+        while len(biases) <= index:
+            biases.append(tf.Variable(0.0))
+        return biases[index]
+
+    model(0)
+    with pytest.raises(TemplateError, match="two keys would share"):
+        model(1)
 
 
 def start_at(value):
