@@ -16,7 +16,7 @@ from .creation import create_scratch, make, outside_traces, shape_and_dtype, tra
 from .identity import Request
 from .initial_values import shapes_behind
 from .recording import find_again, hand_to_layer, new_entry, note_functions, record
-from .temporaries import Suspect, check_not_a_metric
+from .temporaries import Suspect, check_learning_rate, check_not_a_metric
 from .writes import watch_writes
 
 _SCRATCH = Mode.SCRATCH
@@ -42,6 +42,8 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     elif entry.shapes and entry.shapes != (shapes := shapes_behind(initial, entry.is_scalar)):
         check_fits(call, entry, Spec(*traced_shape_and_dtype(initial, asked[1])), request.frame)
         entry.set_shapes(shapes)
+    if request.name == "learning_rate" and request.is_librarys and not (request.outside or callable(initial)):
+        check_learning_rate(request, entry, initial)
     if request.owners and entry.making_call is not call:
         check_not_a_metric(request)
         hand_to_layer(request, entry)

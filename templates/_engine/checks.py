@@ -16,7 +16,7 @@ def loop_refusal(call: Call, what: str, frame: FrameType) -> TemplateError:
     return call.refuse(
         f"{what} at {call.where(frame)} is made in a `for` or `while` loop over tensors. Eagerly that would be "
         "one for each turn, and in a graph one for all. For one each, loop over Python's range(...). For one "
-        "in all, make it before the loop, use tf.while_loop, or call another template in the loop."
+        "in all, make it before the loop (a layer with once), use tf.while_loop, or call a template in the loop."
     )
 
 

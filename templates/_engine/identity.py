@@ -19,6 +19,7 @@ from . import constructions
 from .call import Call, running
 from .checks import check_marks
 from .claims import claim
+from .passes import Repetition
 from .turns import Turns, count_pass
 
 
@@ -102,6 +103,7 @@ class Request(Asker):
     key: Key
     shared_key: Key  # The key that it has if no outside object keeps it.
     stack: Stack
+    is_one_for_all_turns = False  # Whether its layer was constructed before any loop over tensors that calls it.
     _turns: Turns | None = None  # Those of a request with owners, while it goes by their count.
 
     def __init__(self, call: Call, name: str | None, frame: FrameType, instance: object = None) -> None:
@@ -136,7 +138,7 @@ class Request(Asker):
                 claim(call, (call.store, self.key))
         passes.add(place)
         if self.weight and self.labels and not self.outside:
-            self._go_by_construction()
+            self._go_by_construction(repetitions)
         if not self.outside or self.key in recorded:
             return self.check_context()
         keepers = tuple(map(id, self.outside))
@@ -145,11 +147,12 @@ class Request(Asker):
         # An optimizer asks again only for the slots of other variables.
         self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
 
-    def _go_by_construction(self) -> None:
+    def _go_by_construction(self, repetitions: list[Repetition]) -> None:
         layers = [label.owner for label in self.labels]
         inner = itertools.takewhile(lambda step: step.frame.f_locals.get("self") is layers[-1], self.stack.steps)
         weight = (self.name, self.key.place.labels, *(step.site.name for step in inner))
-        if key := constructions.key_for(self.call, layers, weight, self.key):
+        if key := constructions.key_for(self.call, layers, weight, self.key, repetitions):
+            self.is_one_for_all_turns = constructions.is_made_before_tensor_loops(self.call, layers[-1])
             self.key, self.shared_key, self._turns = key, key, None
 
     def _step_that_calls_the_layer(self) -> int | None:
@@ -198,7 +201,7 @@ class Request(Asker):
                 "strategy.run. Make the function that runs there a template of its own."
             )
         if self.marks:
-            check_marks(call, self.stack, self.what, self.frame, is_built_by_layer=self.is_librarys)
+            check_marks(call, self.stack, self.what, self.frame, self.is_one_for_all_turns, self.is_librarys)
         if self._turns and self._turns.is_doubtful:
             self._turns.check_count(self.shared_key)
 

@@ -38,7 +38,7 @@ class FirstValue:
         self._digest: Hashable = None
 
     def note_value(self, call: Call, value: Any) -> None:
-        self._digest = None if self.is_random or self.is_from_tensors else _digest_of_value(call, value)
+        self._digest = None if self.is_random or self.is_from_tensors else digest_of_value(call, value)
 
     def _digest_of_arguments(self, call: Call) -> Hashable:
         function, args, kwargs = call.roots
@@ -52,7 +52,7 @@ class FirstValue:
         return _digest([given[name] for name in sorted(self._names - {"self"})], 3)
 
     def has_changed(self, call: Call, value: Any) -> bool:
-        return not self.is_random and _digest_of_value(call, value) != self._digest
+        return not self.is_random and digest_of_value(call, value) != self._digest
 
     def is_changed_by_arguments(self, call: Call, value: Any) -> bool:
         if self.is_from_tensors or (call.graph and Origin.ARGUMENTS in origin_of(call, value)):
@@ -67,7 +67,7 @@ def _outermost(call: Call) -> Call:
     return _outermost(call.parent) if call.store.is_inner and call.parent and not call.is_threads_first else call
 
 
-def _digest_of_value(call: Call, value: Any) -> Hashable:
+def digest_of_value(call: Call, value: Any) -> Hashable:
     try:
         value = lifting.lift(call, value, None)
     except lifting.DependsOnInputs:

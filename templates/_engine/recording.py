@@ -88,7 +88,7 @@ def check_may_be_new(request: Request, trainable: bool) -> None:
             "Run Python without -X no_debug_ranges or PYTHONNODEBUGRANGES, and delete the .pyc files made with it; "
             "or make the variable with get_variable(name, ...), or the layer with once(factory, name)."
         )
-    if is_in_tensor_loop(request.stack):
+    if not request.is_one_for_all_turns and is_in_tensor_loop(request.stack):
         raise loop_refusal(call, request.what, request.frame)
     # A layer's statistics belong with its weights. Its random state may start afresh.
     is_statistic = request.weight and request.labels and keras_layers.is_layer(request.labels[-1].owner)

@@ -9,7 +9,7 @@ from .._stack.reach import Reach
 from .._state.entries import VariableEntry
 from .call import Call
 from .identity import Request
-from .initial_values import FirstValue
+from .initial_values import FirstValue, digest_of_value
 
 
 class Asked(dict[VariableEntry, Any]):
@@ -83,6 +83,18 @@ def refusal(call: Call, what: str, where: str, problem: str, is_named: bool = Fa
         f"To keep one variable across calls, write one of\n    v = tf.Variable(lambda: value)\n{named}"
         "    v = once(lambda: tf.Variable(value))  # After one eager call, if the value is an input of a trace."
     )
+
+
+def check_learning_rate(request: Request, entry: VariableEntry, value: Any) -> None:
+    """An optimizer that is made on each call keeps its first learning rate, since that is a variable."""
+    call = request.call
+    if entry.making_call is call:
+        entry.set_first_rate(digest_of_value(call, value))
+    elif entry.first_rate not in (None, digest_of_value(call, value)):
+        raise call.refuse(
+            f"the optimizer at {call.where(request.frame)} is given another learning rate than in the first call, and "
+            "would keep that one. Construct it with a fixed rate, and then write optimizer.learning_rate = rate."
+        )
 
 
 def check_not_a_metric(request: Request) -> None:

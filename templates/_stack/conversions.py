@@ -46,6 +46,9 @@ def original_of(statement: ast.AST, written: Source, conversion: tf_tracing.Conv
     if (origin := conversion.origins.get(vars(statement)["lineno"])) is None:
         return None
     line, column = map(operator.add, origin, _shift(written, conversion))
+    # AutoGraph joins the lines that end in a backslash before it counts.
+    for joined in written.continued_lines:
+        line += code.co_firstlineno <= joined < line
     nodes = [node for node in written.on_line[line] if vars(node)["col_offset"] <= column] or written.on_line[line]
     return next(
         (outer for node in nodes[-1:] for outer in written.ancestors(node) if isinstance(outer, ast.stmt)), None

@@ -25,6 +25,7 @@ class Source:
     """A parsed file."""
 
     def __init__(self, text: str) -> None:
+        self.continued_lines = [number for number, line in enumerate(text.split("\n"), 1) if line.endswith("\\")]
         self.parents: dict[ast.AST, ast.AST] = {}
         self.on_line: dict[int, list[ast.AST]] = collections.defaultdict(list)
         self._ending_at: dict[tuple[int | None, int | None], ast.AST] = {}

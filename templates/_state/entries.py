@@ -106,6 +106,7 @@ class VariableEntry(Entry):
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
     suspect: Any = None  # What tells whether it is meant to be a temporary.
     shapes: list[Any] | None = None  # The shapes and sizes that its callable initial value referred to.
+    first_rate: Hashable = None  # For an inline optimizer's learning rate: a digest of the one that it was given.
     writes: Any = None  # What watches the writes to it.
     restored_at: int | None = None  # When the `load` or restore that gave it a value was asked for.
 
@@ -129,6 +130,9 @@ class VariableEntry(Entry):
 
     def set_shapes(self, shapes: list[Any]) -> None:
         self.shapes = shapes
+
+    def set_first_rate(self, digest: Hashable) -> None:
+        self.first_rate = digest
 
     def set_writes(self, writes: Any) -> None:
         self.writes = writes

@@ -3,8 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sonnet as snt
 import tensorflow as tf
-from support import assert_close, both_modes, both_orders, keras, v1
+from support import KERAS_3, TF_VERSION, assert_close, both_modes, both_orders, imported, keras, v1
 
 from templates import TemplateError, get_variable, make_template, template
 
@@ -97,6 +98,58 @@ def test_a_reset_on_request_is_never_dropped():
     assert_close([model(False), model(True)], [5, 0])
     with pytest.raises(TemplateError, match="another starting value"):
         in_constructor(True)
+
+
+@both_orders
+def test_the_two_directions_of_a_bidirectional_layer(first, then):
+    def make():
+        ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+        return keras.layers.Bidirectional(keras.layers.GRU(2, dropout=0.5, seed=3, **ones))
+
+    if not KERAS_3:
+        pytest.skip("Keras 2 keeps no seed state")
+    model, plain, x = template("model")(lambda x: make()(x, training=True)), make(), tf.ones([2, 2, 4]) / 8
+    assert_close([first(model)(x), then(model)(x)], [plain(x, training=True) for _ in range(2)])
+
+
+@both_orders
+def test_a_layer_constructed_before_a_loop_over_a_tensor(first, then):
+    @template
+    def model(x, turns):
+        layer = times(2.0)
+        for _ in tf.range(turns):
+            x = layer(x)
+        return x
+
+    assert_close([first(model)(X, 3), then(model)(X, 2)], [8 * X, 4 * X])
+    assert len(model.variables) == 1
+
+
+@pytest.mark.skipif(TF_VERSION < (2, 11), reason="Keras 2.10 keeps a learning rate that is a number outside variables")
+@both_modes
+def test_an_inline_optimizer_with_another_learning_rate(mode):
+    def step(rate, is_assigned):
+        w, optimizer = tf.Variable(1.0), keras.optimizers.SGD(0.5 if is_assigned else rate)
+        if is_assigned:
+            optimizer.learning_rate = rate
+        optimizer.apply_gradients([(tf.constant(1.0), w)])
+        return w + 0
+
+    given, assigned = mode(template(step)), mode(template(step))
+    assert_close([given(0.25, False), assigned(0.25, True), assigned(0.125, True)], [0.75, 0.75, 0.625])
+    with pytest.raises(TemplateError, match="another learning rate"):
+        given(0.125, False)
+
+
+@both_orders
+def test_an_inline_sonnet_optimizer(first, then):
+    @template
+    def step():
+        w = tf.Variable(1.0)
+        snt.optimizers.Adam(0.25).apply([tf.constant(1.0)], [w])
+        return w + 0
+
+    assert_close([first(step)(), then(step)()], [0.75, 0.5], 1e-4)
 
 
 def by_place(config):
@@ -197,6 +250,15 @@ def test_a_call_after_a_conditional_in_a_return(first, then):
     model = template(body)
     first(model)(True)
     assert_close(then(model)(False), [0, 3])
+
+
+@both_orders
+def test_lines_that_end_in_a_backslash(first, then, tmp_path):
+    lines = ["def body(flag):", "a = 1 + \\", " 2 + \\", " 3", "if flag:", "    a = make(2.0)", "return a + make(3.0)"]
+    module = imported(tmp_path / "continued.py", "\n    ".join(lines) + f"  # {tmp_path.name}\n")
+    module.make = start_at
+    model = template(module.body)
+    assert_close([first(model)(True), then(model)(False), then(model)(True)], [5, 9, 5])
 
 
 @both_orders
