@@ -168,14 +168,21 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         return twin
 
     def load(
-        self, source: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str | None = None, strict: bool = True
+        self,
+        source: Mapping[str, Any] | Template[..., Any] | str | os.PathLike[str],
+        *,
+        prefix: str | None = None,
+        strict: bool = True,
+        rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
     ) -> LoadReport:
         """Gives the variables saved values: now, or as the first call makes them.
 
         Args:
-            source: Arrays by path, or a TF1 name-based checkpoint's prefix, folder or `.index` file.
-            prefix: The scope in the source; by default the template's own, or none.
+            source: Arrays by path, another template, or the path or URI of a checkpoint, `.npz` or `.safetensors` file.
+            prefix: The scope or object in the source. It is needed only if several fit.
             strict: Whether to refuse values that do not match in full. Otherwise the report lists them.
+            rename: A mapping from a key in the source, or its leading folders, to ours. Or a function from key to
+                path, which returns None to skip a key.
 
         Returns:
             A report with the lists `loaded`, `missing`, `mismatched` and `unused`. If the template is not built, its
@@ -188,7 +195,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> float(shift(1.0)), report.loaded
         (3.0, ['bias'])
         """
-        return loading.load(self._store, source, prefix, strict)
+        return loading.load(self._store, source, prefix, strict, rename=rename)
 
     def with_values(self, mapping: Mapping[str, Any]) -> Callable[P, R]:
         """A function that runs the template with these values in place of the variables at their paths.

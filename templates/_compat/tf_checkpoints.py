@@ -37,8 +37,18 @@ class SavedNode:
     def __init__(self, position: Any, waiting: dict[str, list[Any]]) -> None:
         self.checkpoint = position.checkpoint
         self.names = [child.local_name for child in position.object_proto.children]
-        self._waiting = waiting
+        self._position, self._waiting = position, waiting
         self._bound: dict[str, list[Any]] = {}
+
+    def address(self) -> tuple[str, str]:
+        """The checkpoint's file, and the names that lead to this node in it."""
+        nodes, paths = self.checkpoint.object_graph_proto.nodes, {0: ""}
+        for node in (pending := [0]):
+            for child in nodes[node].children:
+                if child.node_id not in paths:
+                    paths[child.node_id] = f"{paths[node]}/{child.local_name}"
+                    pending.append(child.node_id)
+        return self.checkpoint.save_path_string, paths[self._position.proto_id][1:]
 
     def has_values(self) -> bool:
         return any(self._waiting.values())
@@ -75,12 +85,20 @@ def _release(checkpoint: Any, node: int) -> None:
             _release(checkpoint, child.node_id)
 
 
+class Note(Trackable):
+    """A node without values. Its name is all that it says, and no restore waits for it."""
+
+
 class Node(Trackable):
     """A node whose subclass lists its children, and hears of each restore."""
 
     _saved: SavedNode | None = None
 
     def children(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def children_to_write(self) -> dict[str, Any]:
+        """The children while a checkpoint is being written, which may have more than a SavedModel."""
         raise NotImplementedError
 
     def child(self, name: str) -> Any:
@@ -90,7 +108,7 @@ class Node(Trackable):
         raise NotImplementedError
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return self.children()
+        return self.children_to_write() if is_writing() else self.children()
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         # This method is not told which checkpoint asks, but its caller has that in a local.
@@ -124,7 +142,10 @@ class Module(tf.Module):
         self.__dict__.update(_name=name, _members=members)
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return {**Trackable._trackable_children(self, save_type, **kwargs), **self._checkpoint_node().children()}
+        return {
+            **Trackable._trackable_children(self, save_type, **kwargs),
+            **self._checkpoint_node()._trackable_children(),
+        }
 
     def _lookup_dependency(self, name: str, *cached: Any) -> Any:
         member = self._checkpoint_node()._lookup_dependency(name, *cached)

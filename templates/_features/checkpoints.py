@@ -1,5 +1,6 @@
 """A template's part in `tf.train.Checkpoint`: one child for each path, restored early or late."""
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,19 +12,25 @@ from .._stack.reach import owned_by
 from .._state.entries import Entry, ObjectEntry, VariableEntry
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
+from . import origins
 
 
 class Node(tf_checkpoints.Node):
     """A template in a checkpoint's graph of objects."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._note = store, tf_checkpoints.Note()
 
     def children(self) -> dict[str, Any]:
+        members = list(self._store.members.values())
+        return {path: child for entry in members for path, child in _trackables(entry).items()}
+
+    def children_to_write(self) -> dict[str, Any]:
         store = self._store
-        if not store.built and store.waiting.offers and tf_checkpoints.is_writing():
+        if not store.built:
             store.waiting.refuse_to_lose(store.name, "checkpoint")
-        return {path: child for entry in list(store.members.values()) for path, child in _trackables(entry).items()}
+        found = origins.describe(store)
+        return {**self.children(), **({origins.as_name(found): self._note} if found else {})}
 
     def child(self, name: str) -> Any:
         entry = self._store.members.get(name) or self._store.members.get(name.rpartition("/")[0])
@@ -36,11 +43,22 @@ class Node(tf_checkpoints.Node):
         self._store.waiting.add(restore, "", self._store.built)
 
 
+class _Binding(threading.local):
+    """How many templates in this thread are handing a restore on to their members."""
+
+    depth = 0
+
+
+_binding = _Binding()
+
+
 class _Restore(Offer):
     """A checkpoint's values for the members that a template has yet to make."""
 
     def __init__(self, store: Store, saved: tf_checkpoints.SavedNode) -> None:
         self._store, self._saved = store, saved
+        # A parent that hands its child the values checks them too, and its advice serves the whole model.
+        self._origins = {} if _binding.depth else origins.from_names(saved.names)
 
     def moment_of(self, path: str) -> int | None:
         return self._saved.moment_of(path)
@@ -61,6 +79,8 @@ class _Restore(Offer):
         return earlier.has_refused or isinstance(earlier, _Restore)
 
     def first_call_ends(self, waiting: Waiting) -> None:
+        if self._origins:
+            origins.check(self._store, self._origins, "{!r}, prefix={!r}".format(*self._saved.address()))
         self._store.paths.check_numbering(self._store.name, self._store.part(Node).children(), self._saved.names)
 
     def member_added(self, entry: Entry, folder: str) -> None:
@@ -69,7 +89,11 @@ class _Restore(Offer):
     def members_final(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             for path, trackable in _trackables(entry).items():
-                self._saved.bind(path, trackable)
+                try:
+                    _binding.depth += 1
+                    self._saved.bind(path, trackable)
+                finally:
+                    _binding.depth -= 1
 
     def member_dropped(self, entry: Entry) -> None:
         for path in _trackables(entry):

@@ -1,6 +1,7 @@
 """A template in Keras's files: its values by path, and its function by registered name, never as code."""
 
 import functools
+import json
 import urllib.parse
 from typing import Any
 
@@ -10,8 +11,11 @@ import tensorflow as tf
 from .._compat import keras_files, keras_layers
 from .._errors import refusal
 from .._state.store import Store
+from . import origins
 from .hosting import Hosted
 from .loading import load
+
+_ORIGINS = "#origins"  # No percent-encoded path has a "#".
 
 
 def save_variables(store: Store, file: Any) -> None:
@@ -21,15 +25,19 @@ def save_variables(store: Store, file: Any) -> None:
         if entry not in store.part(Hosted).hosts_own:
             # HDF5 reads a slash as a group.
             file[urllib.parse.quote(path, safe="")] = entry.value.numpy()
+    if found := origins.describe(store):
+        file[_ORIGINS] = np.frombuffer(json.dumps(found).encode(), np.uint8)
 
 
 def load_variables(store: Store, file: Any) -> None:
-    saved = {urllib.parse.unquote(key): np.asarray(file[key]) for key in list(file.keys())}
+    arrays = {key: np.asarray(file[key]) for key in list(file.keys())}
+    found = json.loads(arrays.pop(_ORIGINS).tobytes()) if _ORIGINS in arrays else {}
+    saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
     if saved and not store.part(Hosted).has_host:
         keras_files.finish_building_loaded_model()
     if saved or store.built:
         # What the model's own layers keep is in their part of the file.
-        load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None)
+        load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None, saved_origins=found)
 
 
 def config_of(template: Any) -> dict[str, Any]:

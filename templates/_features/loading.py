@@ -11,13 +11,21 @@ from .._errors import TemplateError, listing, refusal
 from .._state.entries import Entry, VariableEntry, spec_of
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
+from . import origins
 from .matching import LoadReport, Matching
 
 
 def load(
-    store: Store, source: object, prefix: str | None, strict: bool, is_optional: Callable[[Any], bool] | None = None
+    store: Store,
+    source: object,
+    prefix: str | None,
+    strict: bool,
+    is_optional: Callable[[Any], bool] | None = None,
+    rename: Any = None,
+    saved_origins: dict[str, Any] | None = None,
 ) -> LoadReport:
     loading = _Loading(Matching(store, source, prefix, strict, is_optional))
+    loading.saved_origins = saved_origins or {}
     with store.lock:
         if store.built:
             if store.graph and tf.compat.v1.get_default_session() is None:
@@ -32,6 +40,8 @@ def load(
 
 class _Loading(Offer):
     """One load. It waits in the template and in its children, and has the paths of the template's own listing."""
+
+    saved_origins: origins.Origins
 
     def __init__(self, matching: Matching) -> None:
         self.matching, self._root, self._moment = matching, matching.store, tf_variables.next_moment()
@@ -84,6 +94,7 @@ class _Loading(Offer):
         entries = self._root.named()
         values = self._values_for(entries)
         with self._undoing_if_refused():
+            origins.check(self._root, self.saved_origins, "source")
             self.matching.check(entries)
         self._is_checked, self.has_refused, self._before = True, False, []
         for entry, value in values.items():
