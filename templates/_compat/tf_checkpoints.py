@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.trackable.base import Trackable
+from tensorflow.python.trackable.base import SaveType, Trackable
 
+from .tf_graphs import creators
 from .tf_tracing import unconverted
 
 _VALUE = "VARIABLE_VALUE"
@@ -39,6 +40,8 @@ class SavedNode:
         self.names = [child.local_name for child in position.object_proto.children]
         self._position, self._waiting = position, waiting
         self._bound: dict[str, list[Any]] = {}
+        self._copies: dict[int, Any] = {}  # By node. A save lists an object's children several times.
+        self._set_aside: dict[str, tuple[int, list[Any]]] = {}  # A child's node, and what stands in for its objects.
 
     def address(self) -> tuple[str, str]:
         """The checkpoint's file, and the names that lead to this node in it."""
@@ -65,10 +68,35 @@ class SavedNode:
 
     def bind(self, name: str, child: Any) -> None:
         """Tells the restore that an object has come, which brings in its optimizer slots too."""
+        if name in self._set_aside:
+            _release(self.checkpoint, self._set_aside.pop(name)[0])
         self._bound[name] = self._waiting.pop(name, []) or self._bound.get(name, [])
         child._maybe_initialize_trackable()
         for position in reversed(self._bound.pop(name) if isinstance(child, tf.Variable) else self._bound[name]):
             position.restore(child)
+
+    def set_aside(self, name: str) -> None:
+        """Has a child count as restored while it waits, since nothing is wrong if it is never asked for."""
+        nodes, objects = self.checkpoint.object_graph_proto.nodes, self.checkpoint.object_by_proto_id
+        pending = [child.node_id for child in self._position.object_proto.children if child.local_name == name]
+        _, stand_ins = self._set_aside[name] = (pending[0], [])
+        for node in pending:
+            if node not in objects:
+                stand_ins.append(note := Note())
+                note._maybe_initialize_trackable()
+                objects[node], note._update_uid = note, self.checkpoint.restore_uid
+                pending += [child.node_id for child in nodes[node].children]
+
+    def waiting_children(self) -> dict[str, bool]:
+        """The names that still wait, and whether each has children of its own."""
+        return {name: bool(found[-1].object_proto.children) for name, found in self._waiting.items() if found}
+
+    def copy_of(self, name: str) -> Any:
+        """Objects with a waiting child's values, to write to another checkpoint. None if it has more than variables."""
+        return _copy_of(max(self._waiting[name], key=lambda position: position.restore_uid), self._copies)
+
+    def drop_values(self) -> None:
+        self._waiting.clear()
 
     def unbind(self, name: str, is_gone: bool) -> None:
         """Has a child wait again. If its object is gone, another may take its place."""
@@ -76,6 +104,36 @@ class SavedNode:
             self._waiting.setdefault(name, []).append(position)
             if is_gone:
                 _release(position.checkpoint, position.proto_id)
+
+
+def _copy_of(position: Any, copies: dict[int, Any]) -> Any:
+    known = copies.get(position.proto_id, position.checkpoint.object_by_proto_id.get(position.proto_id))
+    if known is not None and (position.proto_id in copies or not isinstance(known, Note)):
+        return known
+    if attributes := [attribute.name for attribute in position.object_proto.attributes]:
+        with tf.init_scope(), creators([]):
+            is_variable = attributes == [_VALUE]
+            copies[position.proto_id] = tf.Variable(position.value_tensors()[_VALUE]) if is_variable else None
+        return copies[position.proto_id]
+    node = copies[position.proto_id] = Note()
+    for child in position.object_proto.children:
+        if (copy := _copy_of(position.create_child_position(child.node_id), copies)) is None:
+            return None
+        node._track_trackable(copy, child.local_name)
+    return node
+
+
+class NamedRestore:
+    """A restore of a TF1 checkpoint through `tf.train.Checkpoint`, which goes by the variables' full names."""
+
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        self.file, self.names, self.moment = coordinator.save_path, coordinator.dtype_map, coordinator.restore_uid
+
+    def restore(self, trackable: Any) -> None:
+        trackable._maybe_initialize_trackable()
+        with tf.init_scope():
+            trackable._name_based_attribute_restore(self._coordinator)
 
 
 def _release(checkpoint: Any, node: int) -> None:
@@ -86,7 +144,7 @@ def _release(checkpoint: Any, node: int) -> None:
 
 
 class Note(Trackable):
-    """A node without values. Its name is all that it says, and no restore waits for it."""
+    """A node without values of its own. If it has no children either, no restore waits for it."""
 
 
 class Node(Trackable):
@@ -101,14 +159,29 @@ class Node(Trackable):
         """The children while a checkpoint is being written, which may have more than a SavedModel."""
         raise NotImplementedError
 
+    def children_to_match(self) -> dict[str, Any]:
+        """The children that a restore must have values for."""
+        raise NotImplementedError
+
     def child(self, name: str) -> Any:
         raise NotImplementedError
 
     def restoring(self, saved: SavedNode) -> None:
         raise NotImplementedError
 
+    def restoring_by_name(self, restore: NamedRestore) -> None:
+        raise NotImplementedError
+
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return self.children_to_write() if is_writing() else self.children()
+        if save_type != SaveType.CHECKPOINT:
+            return self.children()
+        return self.children_to_write() if is_writing() else self.children_to_match()
+
+    def _name_based_attribute_restore(self, checkpoint: Any) -> None:
+        self._maybe_initialize_trackable()
+        if self._update_uid < checkpoint.restore_uid:
+            super()._name_based_attribute_restore(checkpoint)
+            self.restoring_by_name(NamedRestore(checkpoint))
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         # This method is not told which checkpoint asks, but its caller has that in a local.
@@ -119,7 +192,8 @@ class Node(Trackable):
             self._maybe_initialize_trackable()
             self.restoring(saved := SavedNode(position, self._deferred_dependencies))
             self._saved = saved
-        return self.child(name) if cached_dependencies is None else cached_dependencies.get(name)
+        found = (cached_dependencies or {}).get(name)
+        return self.child(name) if found is None else found
 
 
 class Module(tf.Module):
@@ -144,12 +218,16 @@ class Module(tf.Module):
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         return {
             **Trackable._trackable_children(self, save_type, **kwargs),
-            **self._checkpoint_node()._trackable_children(),
+            **self._checkpoint_node()._trackable_children(save_type),
         }
 
     def _lookup_dependency(self, name: str, *cached: Any) -> Any:
         member = self._checkpoint_node()._lookup_dependency(name, *cached)
         return super()._lookup_dependency(name) if member is None else member
+
+    def _name_based_attribute_restore(self, checkpoint: Any) -> None:
+        super()._name_based_attribute_restore(checkpoint)
+        self._checkpoint_node()._name_based_attribute_restore(checkpoint)
 
     @property
     def _deferred_dependencies(self) -> Any:

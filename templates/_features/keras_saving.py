@@ -3,6 +3,7 @@
 import functools
 import json
 import urllib.parse
+import weakref
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import tensorflow as tf
 
 from .._compat import keras_files, keras_layers
 from .._errors import refusal
-from .._state.store import Store
+from .._state.entries import Entry, ObjectEntry
+from .._state.store import ChildEntry, Store
+from .._state.waiting import Offer
 from . import origins
 from .hosting import Hosted
 from .loading import load
+from .tables import tables_of, vocabularies_of
 
 _ORIGINS = "#origins"  # No percent-encoded path has a "#".
+_CONTENTS = "#contents:"
 
 
 def save_variables(store: Store, file: Any) -> None:
@@ -25,6 +30,10 @@ def save_variables(store: Store, file: Any) -> None:
         if entry not in store.part(Hosted).hosts_own:
             # HDF5 reads a slash as a group.
             file[urllib.parse.quote(path, safe="")] = entry.value.numpy()
+    for name, state in _contents(store, "", set()).items():
+        file[_CONTENTS + urllib.parse.quote(name, safe="")] = np.frombuffer(
+            tf.compat.as_bytes(state.serialize()), np.uint8
+        )
     if found := origins.describe(store):
         file[_ORIGINS] = np.frombuffer(json.dumps(found).encode(), np.uint8)
 
@@ -33,11 +42,61 @@ def load_variables(store: Store, file: Any) -> None:
     arrays = {key: np.asarray(file[key]) for key in list(file.keys())}
     found = json.loads(arrays.pop(_ORIGINS).tobytes()) if _ORIGINS in arrays else {}
     saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
-    if saved and not store.part(Hosted).has_host:
+    contents = {
+        key.removeprefix(_CONTENTS): saved.pop(key).tobytes() for key in list(saved) if key.startswith(_CONTENTS)
+    }
+    if (saved or contents) and not store.part(Hosted).has_host:
         keras_files.finish_building_loaded_model()
     if saved or store.built:
         # What the model's own layers keep is in their part of the file.
         load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None, saved_origins=found)
+    if contents:
+        _Contents(contents).wait_in(store, "", set())
+
+
+def _contents(store: Store, folder: str, visited: set[Store]) -> dict[str, Any]:
+    """The vocabularies and tables of the `once` objects of a template and its children, by name."""
+    visited.add(store)
+    found = {folder + name: state for entry in store.objects for name, state in _contents_of(entry).items()}
+    for child, entry in store.live_children():
+        found.update({} if child in visited else _contents(child, entry.folder_under(folder), visited))
+    return found
+
+
+def _contents_of(entry: ObjectEntry) -> dict[str, Any]:
+    return {**vocabularies_of(entry), **tables_of(entry)}
+
+
+class _Contents(Offer):
+    """Vocabularies and tables from a Keras file, which wait for their objects as values do for their variables."""
+
+    def __init__(self, contents: dict[str, bytes]) -> None:
+        self._contents = contents
+        self._filled: weakref.WeakSet[Entry] = weakref.WeakSet()
+
+    def moment_of(self, path: str) -> int | None:
+        return None
+
+    def replaces(self, earlier: Offer, is_same_folder: bool, is_built: bool) -> bool:
+        return isinstance(earlier, _Contents)
+
+    def member_added(self, entry: Entry, folder: str) -> None:
+        if isinstance(entry, ChildEntry) and (child := entry.store()):
+            self.wait_in(child, entry.folder_under(folder), set())
+        elif isinstance(entry, ObjectEntry) and entry not in self._filled:
+            self._filled.add(entry)
+            for name, state in _contents_of(entry).items():
+                if folder + name in self._contents:
+                    state.deserialize(self._contents[folder + name])
+
+    def wait_in(self, store: Store, folder: str, visited: set[Store]) -> None:
+        visited.add(store)
+        store.waiting.add(self, folder, store.built)
+        for entry in store.objects:
+            self.member_added(entry, folder)
+        for child, listed in store.live_children():
+            if child not in visited:
+                self.wait_in(child, listed.folder_under(folder), visited)
 
 
 def config_of(template: Any) -> dict[str, Any]:

@@ -58,6 +58,10 @@ class Offer:
         """Whether an earlier offer has nothing left to give or to check."""
         return earlier.has_refused
 
+    def yields_to_any(self) -> bool:
+        """Called when another offer comes. Whether this one is withdrawn, whatever that is."""
+        return False
+
     def first_call_begins(self, waiting: Waiting) -> None:
         """Called before the function runs."""
 
@@ -81,7 +85,8 @@ class Waiting:
         self.offers: list[tuple[Offer, str]] = []
 
     def add(self, offer: Offer, folder: str, is_built: bool) -> None:
-        others = [(old, at) for old, at in self.offers if not offer.replaces(old, at == folder, is_built)]
+        others = [(old, at) for old, at in self.offers if not old.yields_to_any()]
+        others = [(old, at) for old, at in others if not offer.replaces(old, at == folder, is_built)]
         self.offers = [*others, (offer, folder)]
 
     def remove(self, offer: Offer) -> None:

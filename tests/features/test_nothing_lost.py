@@ -1,0 +1,152 @@
+"""What a template holds besides the variables in use reaches the next file too."""
+
+import pytest
+import tensorflow as tf
+from support import KERAS_3, TF_VERSION, assert_close, both_modes, keras, v1
+
+from templates import TemplateError, as_layer, get_variable, make_template, once, template
+
+WORDS = tf.constant([["a"], ["c"]])
+needs_keras_files = pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .keras format")
+
+
+def restore(new, old, folder):
+    path = tf.train.Checkpoint(m=old).write(str(folder / f"state{len(list(folder.iterdir()))}"))
+    return tf.train.Checkpoint(m=new).read(path)
+
+
+def heads_of_variables():
+    return template("net", allow_new=True)(lambda task: tf.Variable(0.0, name=task))
+
+
+def heads_of_inner_templates():
+    return template("net", allow_new=True)(lambda task: make_template(task, lambda: get_variable("w", []))())
+
+
+def heads_of_captured_templates():
+    heads = {task: template(task)(lambda: tf.Variable(0.0)) for task in "ab"}
+    return template("net")(lambda task: heads[task]())
+
+
+@pytest.mark.parametrize("make", [heads_of_variables, heads_of_inner_templates, heads_of_captured_templates])
+def test_an_idle_head_survives_any_number_of_restores(tmp_path, make):
+    model = make()
+    model("a").assign(3.0), model("b").assign(7.0)
+    for round in range(3):
+        status = restore(later := make(), model, tmp_path).expect_partial()
+        model = later
+        assert float(model("a")) == 3
+        if round:
+            status.assert_consumed()
+    assert float(model("b")) == 7
+    status.assert_consumed()
+
+
+corpus = []
+
+
+def adapted():
+    layer = keras.layers.StringLookup()
+    layer.adapt(corpus)
+    return layer
+
+
+@keras.utils.register_keras_serializable("tests")
+def word_ids(x):
+    return make_template("inner", lambda: once(adapted, "words")(x))()
+
+
+@both_modes
+@pytest.mark.parametrize("built", [True, False])
+def test_an_adapted_vocabulary_in_a_checkpoint(tmp_path, mode, built):
+    saved, model = template(word_ids), template(word_ids)
+    corpus[:] = "abc"
+    expected = saved(WORDS)
+    corpus[:] = "azyx"
+    if built:
+        model(WORDS)
+    status = restore(model, saved, tmp_path)
+    assert_close(mode(model)(WORDS), expected)
+    status.assert_consumed()
+
+
+@needs_keras_files
+def test_an_adapted_vocabulary_in_a_keras_file(tmp_path):
+    corpus[:] = "abc"
+    model = keras.Sequential([keras.Input([1], dtype="string"), as_layer(template(word_ids))])
+    model.save(tmp_path / "m.keras")
+    corpus[:] = "azyx"
+    assert_close(keras.models.load_model(tmp_path / "m.keras")(WORDS), model(WORDS))
+
+
+tables = []
+
+
+@keras.utils.register_keras_serializable("tests")
+def memory(x):
+    tables.append(once(lambda: tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, -1.0), "table"))
+    return tf.reshape(tables[-1].lookup(x), [-1, 1])
+
+
+@needs_keras_files
+def test_a_mutable_table_in_a_keras_file(tmp_path):
+    model = keras.Sequential([keras.Input([1], dtype="string"), as_layer(template(memory))])
+    tables[-1].insert(["c"], [7.0])
+    model.save(tmp_path / "m.keras")
+    assert_close(keras.models.load_model(tmp_path / "m.keras")(WORDS), tf.constant([[-1.0], [7.0]]))
+
+
+@pytest.fixture
+def saver_file(tmp_path):
+    """A TF1 checkpoint, and the name of its scope. Eager scopes are numbered if their name has been used."""
+    name = tmp_path.name.replace("-", "_")
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.get_variable(f"{name}/w", initializer=7.0), v1.get_variable(f"{name}/inner/w", initializer=2.0)
+        session.run(v1.global_variables_initializer())
+        return v1.train.Saver().save(session, str(tmp_path / "old")), name
+
+
+@both_modes
+def test_a_saver_file_before_the_first_call(saver_file, mode):
+    path, name = saver_file
+    model = make_template(name, lambda: get_variable("w", []) * make_template("inner", get_variable)("w", []))
+    status = tf.train.Checkpoint(m=model).restore(path)
+    assert float(mode(model)()) == 14
+    status.assert_existing_objects_matched()
+
+
+def test_a_saver_file_of_another_shape(saver_file):
+    path, name = saver_file
+    model = make_template(name, lambda: get_variable("w", [2]))
+    tf.train.Checkpoint(m=model).restore(path)
+    with pytest.raises(TemplateError, match=r"saved as float32 \(\)"):
+        model()
+
+
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 keeps no seed state")
+@pytest.mark.parametrize("built", [True, False])
+@pytest.mark.parametrize("saved_training", [True, False])
+def test_seed_state_is_optional_in_a_checkpoint(tmp_path, saved_training, built):
+    def body(x, training):
+        if training:
+            x = keras.layers.Dropout(0.5)(x, training=True)
+        return keras.layers.Dense(2)(keras.layers.Dropout(0.5)(x, training=False))
+
+    saved, model, x = template(body), template(body), tf.ones([1, 2])
+    saved(x, saved_training)
+    if built:
+        model(x, not saved_training)
+    status = restore(model, saved, tmp_path)
+    model(x, not saved_training)
+    status.assert_consumed()
+    assert_close(model(x, False), saved(x, False))
+
+
+def test_a_load_takes_the_place_of_a_refused_restore(tmp_path):
+    saved, model = (template("m")(lambda size=size: get_variable("w", [size])) for size in (2, 3))
+    saved()
+    restore(model, saved, tmp_path).expect_partial()
+    with pytest.raises(TemplateError, match="was saved as"):
+        model()
+    model.load({"w": tf.ones(3)})
+    assert_close(model(), tf.ones(3))
