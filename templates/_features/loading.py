@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from .._compat import tf_graphs, tf_variables
 from .._errors import TemplateError, listing, refusal
-from .._state.entries import Entry, VariableEntry, spec_of
+from .._state.entries import Entry, Spec, VariableEntry, spec_of
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
-from . import origins
+from . import assigning
 from .matching import LoadReport, Matching
+from .sources import is_tracing, under
 
 
 def load(
@@ -24,8 +25,15 @@ def load(
     rename: Any = None,
     saved_origins: dict[str, Any] | None = None,
 ) -> LoadReport:
-    loading = _Loading(Matching(store, source, prefix, strict, is_optional))
-    loading.saved_origins = saved_origins or {}
+    if is_tracing():
+        assigning.check_source(store, source)
+    matching = Matching(store, source, prefix, strict, is_optional, rename)
+    if saved_origins:
+        matching.saved.origins_in = lambda folder: under(folder, saved_origins)
+    if is_tracing() and store.built:
+        assigning.on_every_run(matching)
+        return matching.report
+    loading = _Loading(matching)
     with store.lock:
         if store.built:
             if store.graph and tf.compat.v1.get_default_session() is None:
@@ -41,8 +49,6 @@ def load(
 class _Loading(Offer):
     """One load. It waits in the template and in its children, and has the paths of the template's own listing."""
 
-    saved_origins: origins.Origins
-
     def __init__(self, matching: Matching) -> None:
         self.matching, self._root, self._moment = matching, matching.store, tf_variables.next_moment()
         self._is_checked = False  # Whether the checks have passed, after which nothing is undone.
@@ -50,10 +56,14 @@ class _Loading(Offer):
         self._before: list[tuple[VariableEntry, Any, int]] = []  # What to undo: entries, old values and moments.
 
     def moment_of(self, path: str) -> int | None:
-        return self._moment if self.matching.key_of(path) else None
+        return self._moment if self.matching.lookup.may_have(path) else None
 
     def read(self, path: str, entry: VariableEntry) -> Any:
         return self.matching.read(path, entry)
+
+    def value_for(self, path: str, entry: VariableEntry, wanted: Spec, is_needed: bool = False) -> Any:
+        self.matching.lookup.choose({path: wanted})
+        return super().value_for(path, entry, wanted, is_needed)
 
     def note_fit(self, path: str, problem: str | None, is_needed: bool) -> None:
         with self._undoing_if_refused() if problem else contextlib.nullcontext():
@@ -63,8 +73,11 @@ class _Loading(Offer):
         if not (self._is_checked or self._root.graph):
             with tf.init_scope():
                 self._before.append((entry, entry.value.read_value(), tf_variables.restored_at(entry.value)))
+        if tf_graphs.executing_eagerly():
+            # Half the cost of `assign` is the variable that it returns.
+            type(entry.value).assign(entry.value, value, read_value=False)
         # A built template's graph may be final, and take no new op.
-        if not (self._root.graph and self._root.built):
+        elif not (self._root.graph and self._root.built):
             entry.overwrite(value)
         if self._root.graph and (session := tf.compat.v1.get_default_session()):
             session.run(entry.value.initializer, {entry.value.initializer.inputs[1]: value})
@@ -92,9 +105,9 @@ class _Loading(Offer):
         if waiting is not self._root.waiting:
             return
         entries = self._root.named()
-        values = self._values_for(entries)
         with self._undoing_if_refused():
-            origins.check(self._root, self.saved_origins, "source")
+            self.matching.settle_prefix(entries)
+            values = self._values_for(entries)
             self.matching.check(entries)
         self._is_checked, self.has_refused, self._before = True, False, []
         for entry, value in values.items():
@@ -128,9 +141,9 @@ class _Loading(Offer):
         return self.matching.saved.is_checkpoint and bool(self.matching.report.unused)
 
     def _values_for(self, entries: dict[str, VariableEntry]) -> dict[VariableEntry, Any]:
-        behind = {path: entry for path, entry in entries.items() if entry.is_behind(self._moment)}
-        self.matching.choose_prefix(list(behind))
-        values = {entry: self.value_for(path, entry, spec_of(entry.value)) for path, entry in behind.items()}
+        behind = {path: spec_of(entry.value) for path, entry in entries.items() if entry.is_behind(self._moment)}
+        self.matching.lookup.choose(behind)
+        values = {entries[path]: self.value_for(path, entries[path], spec) for path, spec in behind.items()}
         return {entry: value for entry, value in values.items() if value is not None}
 
     def _serve_existing(self, store: Store, folder: str) -> None:

@@ -1,110 +1,130 @@
-"""Reads what users hand to `load`: a mapping of arrays, or a TF1 name-based checkpoint."""
+"""Reads what users hand to `load`: a mapping of arrays, another template, or a file."""
 
-import contextlib
-import glob
+import dataclasses
 import os
-import pathlib
-import re
-import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from .._compat import tf_graphs, tf_object_graphs
 from .._errors import refusal
+from .._state.entries import Spec
+from .._state.store import HasStore
+from . import files, origins
 
-_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
-
-class Saved(NamedTuple):
+@dataclasses.dataclass
+class Saved:
     """Arrays by key."""
 
-    keys: Collection[str]
+    keys: Mapping[str, str]  # Each with the name of its value, which a shared variable's keys have in common.
     read: Callable[[str], Any]
-    is_checkpoint: bool  # A checkpoint has optimizer slots and counters too; a mapping should have nothing unknown.
+    code: str = "source"  # How a message writes the source in a call of `load`.
+    is_checkpoint: bool = False  # A checkpoint stays on disk and may have more; a mapping should have nothing unknown.
+    objects: list[str] | None = None  # The folders that may be the template's. None if they go by its scope.
+    specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # For telling objects apart.
+    origins_in: Callable[[str], origins.Origins] = lambda _: {}  # By path within a folder.
+
+    @property
+    def has_tf1_names(self) -> bool:
+        return self.is_checkpoint and self.objects is None
 
 
-def open_source(template_name: str, source: object, prefix: str) -> Saved:
+def is_tracing() -> bool:
+    return not tf_graphs.executing_eagerly() and tf.inside_function()
+
+
+def open_source(template_name: str, source: object, prefix: str, is_skipped: Callable[[str], bool]) -> Saved:
     """Reads all that may be needed now, so that a damaged file is refused before anything changes."""
+
+    def is_wanted(key: str) -> bool:
+        return key.startswith(prefix) and not is_skipped(key.removeprefix(prefix))
+
+    if isinstance(source, HasStore):
+        return _from_template(template_name, source, is_wanted)
     if isinstance(source, Mapping):
-        return _from_mapping(template_name, source, prefix)
-    if isinstance(source, (str, os.PathLike)):
-        return _from_checkpoint(template_name, pathlib.Path(source).expanduser(), prefix)
-    raise refusal(
-        template_name,
-        f"load takes a mapping from paths to arrays, or a checkpoint's path; got {type(source).__name__}.",
-    )
+        return _from_mapping(template_name, source, is_wanted)
+    if not isinstance(source, (str, os.PathLike)):
+        raise refusal(
+            template_name,
+            f"load takes a mapping from paths to arrays, a template, or a file's path; got {type(source).__name__}.",
+        )
+    path = os.path.expanduser(os.fsdecode(source).removeprefix("file://"))
+    if path.endswith(files.ARRAY_FILES):
+        with files.open_arrays(template_name, path) as arrays:
+            return dataclasses.replace(_from_mapping(template_name, arrays, is_wanted), code=repr(path))
+    with files.refusing_damage(template_name, path):
+        return _from_checkpoint(template_name, files.checkpoint_prefix(template_name, path), prefix)
 
 
-def _from_mapping(template_name: str, mapping: Mapping[Any, Any], prefix: str) -> Saved:
+def under(folder: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
+    return {path.removeprefix(folder): item for path, item in by_path.items() if path.startswith(folder)}
+
+
+def _from_template(template_name: str, template: HasStore, is_wanted: Callable[[str], bool]) -> Saved:
+    store = template._store
+    if not store.built:
+        raise refusal(
+            template_name, f"the template {store.name!r} has no values to load yet. Call it or build(...) it first."
+        )
+    saved = _from_mapping(template_name, {path: entry.value for path, entry in store.named().items()}, is_wanted)
+    found = origins.describe(store)
+    return dataclasses.replace(saved, objects=[""], origins_in=lambda folder: under(folder, found))
+
+
+def _from_mapping(template_name: str, mapping: Mapping[Any, Any], is_wanted: Callable[[str], bool]) -> Saved:
     values = {}
     for key in mapping:
         # TF1 code saves arrays under `variable.name`.
         path = str(key).removesuffix(":0")
+        needed = is_wanted(path)
         try:
-            values[path] = _snapshot(mapping[key]) if path.startswith(prefix) else None
+            values[path] = _snapshot(mapping[key]) if needed else None
         except Exception as error:
             raise refusal(template_name, f"cannot read {key!r} as an array: {error}. Save the file again.") from error
-    return Saved(values.keys(), values.__getitem__, is_checkpoint=False)
+    return Saved({key: key for key in values}, values.__getitem__)
 
 
 def _snapshot(value: Any) -> Any:
     """A copy that the caller cannot change. A variable made from a tensor shares its memory."""
-    with tf.init_scope():
-        if not tf.executing_eagerly():
-            # NumPy would make float64 of a Python number.
-            return np.array(value) if hasattr(value, "dtype") else tf.make_ndarray(tf.make_tensor_proto(value))
+    if tf_graphs.executing_eagerly():
         # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
         return tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(value))
+    if tf.inside_function():
+        if any(map(tf.is_tensor, tf.nest.flatten(value))) or hasattr(value, "assign"):
+            return tf.convert_to_tensor(value)  # Each run of the graph reads it.
+        with tf.init_scope():
+            return _snapshot(value)
+    if tf.is_tensor(value) and not isinstance(value, tf_graphs.EagerTensor):
+        return np.array(value.eval())
+    # NumPy would make float64 of a Python number.
+    return np.array(value) if hasattr(value, "dtype") else tf.make_ndarray(tf.make_tensor_proto(value))
 
 
-def _from_checkpoint(template_name: str, path: pathlib.Path, wanted: str) -> Saved:
-    prefix = _checkpoint_prefix(template_name, path)
-    try:
-        with _without_wildcards(prefix) as plain:
-            reader = tf.train.load_checkpoint(plain)
-            keys = reader.get_variable_to_shape_map().keys()
-            if "_CHECKPOINTABLE_OBJECT_GRAPH" in keys:
-                raise refusal(template_name, f"{prefix} is object-based. Restore it with tf.train.Checkpoint.")
-            for key in keys:
-                if key.startswith(wanted):
-                    reader.get_tensor(key)
-    except (tf.errors.OpError, RuntimeError, IndexError) as error:
-        raise refusal(
-            template_name, f"the checkpoint {prefix} is damaged or incomplete ({error}). Copy all of its files again."
-        ) from error
-    return Saved(keys, reader.get_tensor, is_checkpoint=True)
+def _from_checkpoint(template_name: str, path: str, prefix: str) -> Saved:
+    def read(key: str) -> Any:
+        with files.refusing_damage(template_name, path):
+            return reader.get_tensor(saved.keys[key])
+
+    with files.without_wildcards(path) as plain:
+        reader = tf.train.load_checkpoint(plain)
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        saved = Saved({key: key for key in sorted(shapes)}, read, repr(path), is_checkpoint=True)
+        if tf_object_graphs.KEY in shapes:
+            contents = tf_object_graphs.read(reader.get_tensor(tf_object_graphs.KEY))
+            saved.keys, saved.objects = contents.variables, contents.folders
+            saved.specs = {key: Spec(shapes[name], dtypes[name]) for key, name in saved.keys.items()}
+            saved.origins_in = lambda folder: _origins_in(folder, contents.objects)
+        for name in {name for key, name in saved.keys.items() if key.startswith(prefix)}:
+            reader.get_tensor(name)
+    return saved
 
 
-@contextlib.contextmanager
-def _without_wildcards(prefix: str) -> Iterator[str]:
-    """TensorFlow reads a path such as "run [1]/model" as a pattern. Its reader keeps files open."""
-    if glob.escape(prefix) == prefix:
-        yield prefix
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for file in glob.glob(glob.escape(prefix) + ".*"):
-            os.symlink(os.path.abspath(file), os.path.join(folder, "model" + file.removeprefix(prefix)))
-        yield os.path.join(folder, "model")
-
-
-def _checkpoint_prefix(template_name: str, path: pathlib.Path) -> str:
-    if not path.is_dir():
-        prefix = _SUFFIX.sub("", str(path))
-        if os.path.exists(prefix + ".index"):
-            return prefix
-        raise refusal(
-            template_name,
-            f"there is no checkpoint at {path}. Give its prefix, its folder or its .index file; "
-            "for other formats give a mapping, such as numpy.load(path).",
-        )
-    found = sorted(index.with_suffix("") for index in path.glob("[!.]*.index"))
-    # The state file may have the folder's old location, so only its file name counts.
-    state = tf.train.get_checkpoint_state(str(path)) if len(found) > 1 else None
-    latest = pathlib.PureWindowsPath(state.model_checkpoint_path).name if state else None
-    chosen = [prefix for prefix in found if len(found) == 1 or prefix.name == latest]
-    if not chosen:
-        names = ", ".join(prefix.name for prefix in found) or "none"
-        raise refusal(template_name, f"cannot choose a checkpoint in {path} (found: {names}). Give the prefix of one.")
-    return str(chosen[0])
+def _origins_in(folder: str, objects: dict[str, list[str]]) -> origins.Origins:
+    """From the nearest object that has them, as the folder may be a scope inside a template."""
+    for outer in sorted(filter(folder.startswith, objects), key=len, reverse=True):
+        if found := origins.from_names(objects[outer]):
+            return under(folder.removeprefix(outer), found)
+    return {}

@@ -154,12 +154,6 @@ def test_refusals_change_nothing(built, source, message):
     assert_close(model.variables, before)
 
 
-def test_an_object_based_checkpoint(tmp_path):
-    model = small(built=True)
-    with pytest.raises(TemplateError, match=r"tf\.train\.Checkpoint"):
-        model.load(tf.train.Checkpoint(m=model).save(str(tmp_path / "state")))
-
-
 @built_or_not
 def test_not_strict(built):
     model = template("model")(lambda: [get_variable(name, [2]) for name in "abc"])
