@@ -88,11 +88,12 @@ def without_wildcards(prefix: str) -> Iterator[str]:
 
 
 def checkpoint_prefix(template_name: str, path: str) -> str:
+    # This comes first, since a file system without real folders takes any prefix for one.
+    if tf.io.gfile.exists((prefix := _SUFFIX.sub("", path)) + ".index"):
+        return prefix
     if tf.io.gfile.isdir(path):
         return _latest_in(template_name, path)
-    prefix = _SUFFIX.sub("", path)
-    # In the V1 format, the prefix is the one file.
-    if tf.io.gfile.exists(prefix + ".index") or (tf.io.gfile.exists(prefix) and not tf.io.gfile.isdir(prefix)):
+    if tf.io.gfile.exists(prefix):  # The V1 format has one file.
         return prefix
     raise refusal(template_name, f"there is no checkpoint at {path}. Give its prefix, its folder or its .index file.")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import tf_graphs, tf_variables
+from .._compat import tf_assignment, tf_graphs, tf_variables
 from .._errors import TemplateError, listing, refusal
 from .._state.entries import Entry, Spec, VariableEntry, spec_of
 from .._state.store import ChildEntry, Store
@@ -74,8 +74,7 @@ class _Loading(Offer):
             with tf.init_scope():
                 self._before.append((entry, entry.value.read_value(), tf_variables.restored_at(entry.value)))
         if tf_graphs.executing_eagerly():
-            # Half the cost of `assign` is the variable that it returns.
-            type(entry.value).assign(entry.value, value, read_value=False)
+            tf_assignment.assign_checked(entry.value, value)
         # A built template's graph may be final, and take no new op.
         elif not (self._root.graph and self._root.built):
             entry.overwrite(value)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .._errors import refusal
@@ -67,11 +67,11 @@ class Renaming:
     def skips(self, key: str) -> bool:
         return self.is_given and self.path_of(key) is None
 
-    def view(self, keys: Iterable[str], prefix: str, is_guess: bool) -> View:
+    def view(self, keys: Collection[str], prefix: str, is_guess: bool) -> View:
         """A function cannot know a prefix that is guessed from the template's scope, so it then gets whole keys."""
         if not self.is_given:
             return View({key.removeprefix(prefix): key for key in keys if key.startswith(prefix)})
-        view = View()
+        view, may_reach_out = View(), is_guess and any(key.startswith(prefix) for key in keys)
         for key in keys:
             rest = key.removeprefix(prefix) if key.startswith(prefix) else None
             if self._function and is_guess:
@@ -80,7 +80,7 @@ class Renaming:
             elif rest is not None and self.covers(rest):
                 if (path := self.path_of(rest)) is not None:
                     view.add(path, key, True)
-            elif (rest is not None or is_guess) and self.covers(key):
+            elif (rest is not None or may_reach_out) and self.covers(key):
                 if (path := self.path_of(key)) is not None:
                     view.add(path.removeprefix(prefix), key, True)
             elif rest is not None:

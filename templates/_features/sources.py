@@ -91,7 +91,8 @@ def _snapshot(value: Any) -> Any:
     """A copy that the caller cannot change. A variable made from a tensor shares its memory."""
     if tf_graphs.executing_eagerly():
         # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
-        return tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(value))
+        is_plain = type(value) is np.ndarray and value.dtype.kind == "f"  # The op converts these faster.
+        return tf.raw_ops.DeepCopy(x=value if is_plain else tf.convert_to_tensor(value))
     if tf.inside_function():
         if any(map(tf.is_tensor, tf.nest.flatten(value))) or hasattr(value, "assign"):
             return tf.convert_to_tensor(value)  # Each run of the graph reads it.
@@ -109,7 +110,7 @@ def _from_checkpoint(template_name: str, path: str, prefix: str) -> Saved:
             return reader.get_tensor(saved.keys[key])
 
     with files.without_wildcards(path) as plain:
-        reader = tf.train.load_checkpoint(plain)
+        reader = tf.compat.v1.train.NewCheckpointReader(plain)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         saved = Saved({key: key for key in sorted(shapes)}, read, repr(path), is_checkpoint=True)
         if tf_object_graphs.KEY in shapes:
