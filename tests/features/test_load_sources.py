@@ -23,6 +23,10 @@ def scalars(*names, built=False, value=0.0, name="model"):
     return model
 
 
+def block():
+    return get_variable("w", [], initializer="zeros")
+
+
 def saver_file(folder, build, **options):
     with tf.Graph().as_default(), v1.Session() as session:
         build()
@@ -151,7 +155,7 @@ def test_a_shared_child_in_a_checkpoint(tmp_path, built):
 @pytest.mark.parametrize("key", ["{}", "net/{}"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_child_named_like_its_parent(key, order):
-    steps = [lambda: get_variable("w", []), lambda: make_template("net", lambda: get_variable("w", []))()]
+    steps = [block, lambda: make_template("net", block)()]
     model = make_template("net", lambda: [step() for step in steps[::order]][::order])
     model.load({key.format("w"): 1.0, key.format("net/w"): 2.0})
     assert_close(model(), [1, 2])
@@ -240,10 +244,6 @@ def test_refusals(built, source, options, message):
         model.load(source, **options)
         model()
     assert_close(model.variables, [0] * built)
-
-
-def block():
-    return get_variable("w", [], initializer="zeros")
 
 
 def in_a_scope():
