@@ -43,11 +43,14 @@ def load(
             loading.first_call_ends(store.waiting)
         else:
             loading.wait_in(store, "", set())
+        loading.is_arriving = False
     return loading.matching.report
 
 
 class _Loading(Offer):
     """One load. It waits in the template and in its children, and has the paths of the template's own listing."""
+
+    is_arriving = True  # Until `load` returns.
 
     def __init__(self, matching: Matching) -> None:
         self.matching, self._root, self._moment = matching, matching.store, tf_variables.next_moment()
@@ -83,7 +86,10 @@ class _Loading(Offer):
         entry.mark_restored(moment)
 
     def replaces(self, earlier: Offer, is_same_folder: bool, is_built: bool) -> bool:
-        if not isinstance(earlier, _Loading) or earlier._moment >= self._moment:
+        if not isinstance(earlier, _Loading):
+            # Once this load is waiting, any other restore that it meets may have come after it.
+            return earlier.has_refused and self.is_arriving
+        if earlier._moment >= self._moment:
             return earlier is self
         has_all = is_same_folder and self.matching.covers(earlier.matching)
         return earlier.has_refused or (has_all and (self.matching.strict or is_built))
