@@ -12,6 +12,7 @@ from ._compat.tf_tracing import unconverted
 from ._engine.run import WATCHER, run
 from ._errors import refusal
 from ._features.adoption import adopt
+from ._features.cloning import fresh_twin
 from ._template import Template, check_arguments
 
 
@@ -112,10 +113,14 @@ class Cell(Template[..., Any], hidden=["_sizes"]):
     def initial_state(self, batch_size: Any, dtype: Any = None) -> Any:
         return self.get_initial_state(None, batch_size, dtype)
 
-    def clone(self) -> Any:
-        if not (inspect.isroutine(self._func) or isinstance(self._func, Template)):
-            raise refusal(self.name, "a clone would share the cell's own weights. Wrap a new cell instead.")
-        twin = super().clone()
+    def clone(self, *, share: bool | None = None) -> Any:
+        """As for any template. A template that it wraps is cloned with it, and a cell object can only be shared."""
         if isinstance(self._func, Template):
-            twin.__dict__["_func"] = self._func.clone()
-        return twin
+            return fresh_twin(self, self._func.clone(share=share))
+        if not (inspect.isroutine(self._func) or share):
+            raise refusal(
+                self.name,
+                "a clone would share the cell's own weights. Wrap a new cell instead, or a function that makes the "
+                "cell with once(lambda: ...). To share them, write clone(share=True).",
+            )
+        return super().clone(share=share)

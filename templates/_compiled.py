@@ -54,7 +54,8 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         device, parent = tf_graphs.plain_eager_device(), running.call
-        if parent and any(isinstance(plugin, Values) for plugin in parent.plugins):
+        # Other values or another template may take the place of what its graphs have.
+        if parent and any(isinstance(each, Values) or each.stand_in_for(self._store) for each in parent.plugins):
             return run(self, self._func, args, kwargs)
         if device is None:
             if tf.config.functions_run_eagerly() or not (self._jit_compile or tf_graphs.executing_eagerly()):

@@ -1,5 +1,6 @@
 """Decorated methods: one template for each instance (rule 8)."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 from ._compat import keras_layers, tf_checkpoints
 from ._engine.call import running
 from ._errors import refusal
+from ._features.captures import TemplateMaker
 from ._stack.sites import remember_source
 from ._template import Template
 
@@ -24,7 +26,7 @@ def is_method(func: Any) -> bool:
     return bool(scope) and not scope.endswith(">") and list(inspect.signature(func).parameters)[:1] == ["self"]
 
 
-class Method:
+class Method(TemplateMaker):
     """A decorated method. Each instance gets a template of its own, and keeps it in its `__dict__`."""
 
     autograph_info__ = None
@@ -73,10 +75,16 @@ class Method:
             bound = vars(instance).get(key)
             if bound is not None and not hasattr(bound, "_method"):
                 return bound
-            if bound is None or bound._method[1] != id(instance):
-                bound = vars(instance)[key] = self._make(
-                    self._name, MethodType(self._func, instance), instance=instance
-                )
-                vars(bound)["_method"] = (self._func, id(instance))
-                tf_checkpoints.track(instance, bound, key)
+            if bound is not None and bound._method[1] == id(instance):
+                return bound
+            method = MethodType(self._func, instance)
+            if bound is None:
+                bound = self._make(self._name, method, instance=instance)
+            else:
+                # A shallow copy shares the variables, as it does any attribute, and its method has it as `self`.
+                keywords = getattr(bound.func, "keywords", None)
+                bound = bound._sharing(functools.partial(method, **keywords) if keywords else method)
+            vars(instance)[key] = bound
+            vars(bound)["_method"] = (self._func, id(instance))
+            tf_checkpoints.track(instance, bound, key)
             return bound

@@ -17,7 +17,7 @@ from ._engine.call import running
 from ._engine.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._features import checkpoints, keras_saving, loading, summary, values
+from ._features import checkpoints, cloning, keras_saving, loading, summary, values
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
 from ._stack.sites import remember_source
@@ -29,7 +29,9 @@ R = TypeVar("R")
 S = TypeVar("S")
 
 
-class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P, R], hidden=["_func", "_store"]):
+class Template(
+    tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P, R], hidden=["_func", "_store", "_shares_with"]
+):
     """A function that makes its variables on the first call, and gets them back on every other.
 
     Make one with `template` or `make_template`, and call it as you would the function. It is a `tf.Module`, so
@@ -159,12 +161,36 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         """
         tf_tracing.trace_once(functools.partial(run, self, self._func), args, kwargs)
 
-    def clone(self) -> Template[P, R]:
-        """A template of the same function that is unbuilt, and will have variables of its own."""
-        store, twin = self._store, object.__new__(type(self))
-        fresh = Store(store.name, store.allow_new, store.custom_getter)
-        twin._attach(tf_tracing.with_own_traces(self._func), store_for(fresh))
+    def clone(self, *, share: bool | None = None) -> Template[P, R]:
+        """A template of the same function that is unbuilt, and will have variables of its own.
+
+        Args:
+            share: What becomes of the templates that the function captures, at any depth. False gives the clone
+                its own, and True shares them. With neither, a clone that would share variables raises
+                `TemplateError`: here if the original has shown that, and otherwise when it is called. A captured
+                layer can only be shared.
+
+        >>> @template
+        ... def encoder():
+        ...     return tf.Variable(0.0)
+        >>> @template
+        ... def net():
+        ...     return encoder()
+        >>> net.clone(share=False)() is net(), net.clone(share=True)() is net()
+        (False, True)
+        """
+        return cloning.clone(self, share)
+
+    def _like(self, func: Callable[P, R], store: Store) -> Template[P, R]:
+        twin = object.__new__(type(self))
+        twin._attach(func, store)
         twin.__dict__.update({name: getattr(self, name) for name in self._COPIED})
+        return twin
+
+    def _sharing(self, func: Callable[P, R]) -> Template[P, R]:
+        """A template with the same variables. Copies of the two will share theirs too."""
+        twin = self._like(func, self._store)
+        twin.__dict__["_shares_with"] = vars(self).get("_shares_with", self)
         return twin
 
     def load(
@@ -218,6 +244,12 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _copying.reduce(self)
+
+    def __copy__(self) -> Template[P, R]:
+        return self._sharing(self._func)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Template[P, R]:
+        return _copying.deepcopy(self, memo)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _copying.restore(self, state)

@@ -130,3 +130,14 @@ class HoldingModel(keras.Model):
 
     def call(self, x):
         return self.net(x)
+
+
+@template
+def looped(x, heads=("a", "b"), skipped=None):
+    for index in range(3):
+        if index != skipped:
+            x = x + tf.Variable(lambda: tf.random.normal([3]))
+    for head in heads:
+        with v1.variable_scope(None, default_name="head"):
+            x = x + snt.Linear(3)(X) * len(head)
+    return shared(x) * tf.Variable(float(len(x.shape) + len(heads)), name="count")

@@ -1,25 +1,16 @@
-"""A store as plain data for `pickle` and `copy.deepcopy`, and back. docs/saving.md has the formats."""
+"""Writes a store as plain data, for `pickle` and `copy.deepcopy`. docs/saving.md has the format."""
 
-import collections
-from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
 from .._compat import keras_layers
-from .._engine.call import Call, Plugin
-from .._engine.once import named_key
-from .._engine.scopes import open_scope
-from .._engine.temporaries import Suspect
-from .._engine.writes import watch_writes
-from .._errors import TemplateError, refusal
+from .._errors import refusal
 from .._stack.reach import Reach, owned_by
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
-from .._state.store import ChildEntry, HasStore, InnerEntry, Store
+from .._state.store import ChildEntry, InnerEntry, Store
 
 _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
-_FROM_OUTSIDE = "from outside"
-_UNPLACED = (None,)  # The turns of an entry from format 1, until a request has claimed it.
 
 
 def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
@@ -57,20 +48,20 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "inner": [state_of(child, owned, reachable) for child in inner],
         "entries": [_entry_state(entry, store, in_keras, inner) for entry in entries],
         "by_name": {name: numbers[entry] for name, entry in by_name.items() if entry in numbers},
-        "by_place": {
-            _flat_key(key): numbers[entry]
+        "by_place": [
+            {**_key_data(key), "keepers": [], "entry": numbers[entry]}
             for key, entry in keyed
             if isinstance(entry, ObjectEntry) or not entry.is_kept
-        },
+        ]
         # A Sonnet module forgets in a new process that it has built, and asks again.
-        "by_owner": [
-            (_flat(key.place), [copied[keeper] for keeper in key.keepers], key.passes, numbers[entry])
+        + [
+            {**_key_data(key), "keepers": [copied[keeper] for keeper in key.keepers], "entry": numbers[entry]}
             for key, entry in keyed
             if _may_ask_again(key, entry, copied)
         ],
         "numbered": sorted(store.paths.numbered),
-        "skippable": {_flat(place): passes for place, passes in store.skippable.items()},
-        "scope_numbers": {_flat_key(key): number for key, number in store.scope_numbers.items()},
+        "skippable": [{"place": _place_data(place), "count": count} for place, count in store.skippable.items()],
+        "scope_numbers": [{**_key_data(key), "number": number} for key, number in store.scope_numbers.items()],
     }
 
 
@@ -82,27 +73,19 @@ def _template_of(entry: Entry) -> Any:
     return entry.template() if isinstance(entry, ChildEntry) else None
 
 
-def _flat(place: Place) -> tuple[Any, ...]:
-    return tuple(place)
+def _place_data(place: Place) -> dict[str, Any]:
+    return {
+        "calls": list(zip(place.sites[::2], place.sites[1::2], strict=True)),
+        "folder": place.folder,
+        "name": place.name,
+        "layers": place.labels,
+        "from_outside": place.from_outside,
+        "turns": place.turns,
+    }
 
 
-def _flat_key(key: Key) -> tuple[Any, ...]:
-    return ("once", key.place.folder, key.place.name) if key.passes == "once" else (_flat(key.place), key.passes)
-
-
-def _key_from(flat: tuple[Any, ...]) -> Key:
-    return named_key(*flat[1:]) if flat[0] == "once" else Key(_place_from(flat[0]), flat[1])
-
-
-def _place_from(flat: tuple[Any, ...]) -> Place:
-    if isinstance(flat[0], tuple):
-        return Place(*flat)
-    # Format 1 has the sites, the folder, the name and the labels in one row.
-    end = 0
-    while flat[end] and not flat[end].endswith("/") and ": " in flat[end + 1]:
-        end += 2
-    from_outside = len(flat) > end + 2 and flat[-1] == _FROM_OUTSIDE
-    return Place(flat[:end], flat[end], flat[end + 1], flat[end + 2 : len(flat) - from_outside], from_outside)
+def _key_data(key: Key) -> dict[str, Any]:
+    return {"place": _place_data(key.place), "count": key.passes}
 
 
 def _may_ask_again(key: Key, entry: Entry, copied: dict[int, Any]) -> bool:
@@ -145,8 +128,11 @@ def _entry_state(entry: Any, store: Store, in_keras: dict[int, Any], inner: dict
         "suspect": variable.suspect and variable.suspect.as_data(),
         "is_unseen": isinstance(entry, ChildEntry) and entry.is_unseen,
         "regularizer": _Lambda(regularizer) if "<" in getattr(regularizer, "__qualname__", "") else regularizer,
-        **{"path": entry.path, "is_object": is_object, "is_kept": entry.is_kept},
-        **{"is_local": variable.is_local, "part_of": variable.part_of},
+        "path": entry.path,
+        "is_object": is_object,
+        "is_kept": entry.is_kept,
+        "is_local": variable.is_local,
+        "part_of": variable.part_of,
     }
 
 
@@ -161,100 +147,3 @@ class _Lambda:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(...), ()
-
-
-def lost_regularizer(variable: tf.Variable) -> None:
-    raise TemplateError(
-        f"The regularizer of {variable.name!r} was a lambda, which pickle drops. Call the template once first."
-    )
-
-
-class _Copied(Plugin):
-    """Refuses to make anew what the pickle has, which happens if the call that made it has been rewritten."""
-
-    def __init__(self, paths: set[str], without_turns: dict[Key, Entry]) -> None:
-        self._paths = paths
-        # Format 1 has only counts. Its entries go to the turns in the order in which those first come.
-        self._unplaced: dict[Any, list[tuple[Key, Entry]]] = collections.defaultdict(list)
-        for key, entry in sorted(without_turns.items(), key=lambda item: int(str(item[0].passes))):
-            self._unplaced[key.place, key.keepers].append((key, entry))
-
-    def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
-        if row := self._unplaced.get((key.place._replace(turns=_UNPLACED), key.keepers)):
-            old_key, entry = row.pop(0)
-            call.store.forget(old_key)
-            return entry
-        if path in self._paths and not key.keepers:
-            raise call.refuse(
-                f"the pickle has {path!r}, but the code that made it has changed: the call at {call.where(frame)} "
-                "is another. Make a template of the new code, and give it the values with "
-                "new.load(old.named_variables)."
-            )
-        return None
-
-
-def fill(store: Store, state: dict[str, Any], has_turns: bool) -> None:
-    store.set_options(state["allow_new"], state["custom_getter"])
-    if scope := dict(state["scope"] or {}):
-        open_scope(store, scope.pop("name"))
-        store.scope.change_settings(scope)
-    inner = [Store(child["name"]) for child in state["inner"]]
-    for child, child_state in zip(inner, state["inner"], strict=True):
-        child.mark_inner()
-        fill(child, child_state, has_turns)
-    entries = [_entry_from(saved, store, inner) for saved in state["entries"]]
-    for name, number in state["by_name"].items():
-        variable = store.record(name, entries[number]).value
-        store.published.add_name(variable, store.names.variables, name, variable)
-    keyed = {_key_from(key): entries[number] for key, number in state["by_place"].items()}
-    for place, keepers, passes, number in state["by_owner"]:
-        keyed[Key(_place_from(place), passes, tuple(map(id, keepers)))] = entries[number]
-        entries[number].set_kept(True, pinned=tuple(keepers))
-    unplaced = {}
-    for key, entry in keyed.items():
-        if key.passes != "once" and (not has_turns or key.place.turns == _UNPLACED):
-            key = key._replace(place=key.place._replace(turns=_UNPLACED))
-            unplaced[key] = entry
-        store.record(key, entry)
-    for place, passes in state["skippable"].items() if has_turns else ():
-        store.note_skippable(_place_from(place), passes)
-    store.remember_scope_numbers({_key_from(key): number for key, number in state.get("scope_numbers", {}).items()})
-    store.paths.note_numbered(*state["numbered"])
-    by_place = {entry for entry in entries if isinstance(entry, VariableEntry)} - set(store.by_name.values())
-    store.attach(_Copied({entry.path for entry in by_place}, unplaced))
-    if state["built"]:
-        store.commit()
-
-
-def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entry:
-    value, weight, keeper, path = saved["value"], None, saved["keeper"], saved["path"]
-    common = {"where": "a line before the template was copied", "path": path, "is_kept": saved["is_kept"]}
-    if saved["in_keras"]:
-        layer, index = saved["in_keras"]
-        value = keras_layers.variables_of(layer)[index]
-        weight = keras_layers.weight_in(layer, value)
-    entry: Entry
-    if saved["is_object"]:
-        entry = ObjectEntry(value=value, **common)
-        store.paths.give_folder(value, path + "/")
-    elif saved["inner"] is not None and not saved["is_member"]:
-        entry = InnerEntry(value=inner[saved["inner"]], **common)
-    elif saved["inner"] is not None or isinstance(value, HasStore):
-        child = value._store if value else inner[saved["inner"]]
-        return store.add_child(child, value, store.paths.take(path), common["where"], saved.get("is_unseen", False))
-    else:
-        regularizer = lost_regularizer if saved["regularizer"] is ... else saved["regularizer"]
-        own = {"is_local": saved["is_local"], "part_of": saved["part_of"], "regularizer": regularizer}
-        entry = VariableEntry(value=value, weight=weight, **own, **common)
-        if saved.get("suspect"):
-            entry.set_suspect(Suspect.from_data(saved["suspect"]))
-        if saved["is_guarded"] or entry.suspect:
-            watch_writes(entry, saved["is_guarded"])
-    if keeper is not None:
-        entry.set_kept(True, keeper, pinned=(keeper,))
-        if not saved["in_keras"]:
-            store.paths.give_folder(keeper, path.rpartition("/")[0] + "/")
-    if saved["is_member"]:
-        store.paths.take(path)
-        store.add(entry)
-    return entry
