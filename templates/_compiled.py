@@ -36,7 +36,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
     _graphs: dict[Hashable, _Graph]  # One for each kind of plain arguments.
     _general: Any  # A `tf.function` for all other arguments.
     _is_full: bool  # Whether it has logged that it has all the graphs that it may have.
-    _jit_compile = False
+    _uses_xla = False
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         super()._attach(func, store)
@@ -50,7 +50,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
             result = run(self, self._func, *arguments(*inputs, **named))
             return result, *self._store.part(LatestLosses).terms()
 
-        return tf.function(compiled, jit_compile=self._jit_compile or None)
+        return tf.function(compiled, jit_compile=self._uses_xla or None)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         device, parent = tf_graphs.plain_eager_device(), running.call
@@ -58,7 +58,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
         if parent and any(isinstance(each, Values) or each.stand_in_for(self._store) for each in parent.plugins):
             return run(self, self._func, args, kwargs)
         if device is None:
-            if tf.config.functions_run_eagerly() or not (self._jit_compile or tf_graphs.executing_eagerly()):
+            if tf.config.functions_run_eagerly() or not (self._uses_xla or tf_graphs.executing_eagerly()):
                 return run(self, self._func, args, kwargs)
         elif not self._store.built:
             self.build(*args, **kwargs)
@@ -89,7 +89,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
         positions = itertools.count()
         build = _builder((args, kwargs), lambda leaf: next(positions) if type(leaf) in _TENSORS else None)
         function = self._function(lambda *inputs: build(inputs)).get_concrete_function(*tensors)
-        return self._graphs.setdefault(signature, _Graph(function, self._jit_compile))
+        return self._graphs.setdefault(signature, _Graph(function, self._uses_xla))
 
     def _run_uncompiled(self, args: Any, kwargs: Any) -> Any:
         if not self._is_full:
@@ -108,7 +108,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
 class JitCompiled(Compiled[P, R]):
     """A template with `jit_compile=True`: its graphs are compiled by XLA."""
 
-    _jit_compile = True
+    _uses_xla = True
 
 
 class _Graph:

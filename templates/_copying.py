@@ -6,7 +6,8 @@ import importlib
 import linecache
 import sys
 import traceback
-from types import FunctionType, MethodType
+import zlib
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import tensorflow as tf
@@ -58,7 +59,7 @@ def _state_of(template: Any, by_value: tuple[str, ...], is_deep: bool) -> dict[s
         "stand_ins": describe_children(template, captures, owned, is_deep, obstacle),
         "has_code": is_deep or bool(sent),
         # Places are read from the source, which a worker on another machine does not have.
-        "sources": {each.__code__.co_filename: describe(each.__code__, each.__globals__).lines for each in sent},
+        "sources": [_source_of(function) for function in sent],
         "outside_variables": Same(captures.variables) if is_deep else None,
     }
 
@@ -94,6 +95,25 @@ def _is_in(module: object, packages: tuple[str, ...]) -> bool:
     return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
+def _source_of(function: FunctionType) -> dict[str, Any]:
+    code = function.__code__
+    return {"function": function, "file": code.co_filename, "lines": describe(code, function.__globals__).lines}
+
+
+def _give_source(function: FunctionType, file: str, lines: list[str]) -> None:
+    """Leads a function that came by value to its text. cloudpickle may have dropped the name of its file."""
+    if lines and linecache.getlines(file) != lines:
+        file = f"{file} (pickled, {zlib.crc32(''.join(lines).encode()):x})"
+        linecache.cache[file] = (0, None, lines, file)
+    if function.__code__.co_filename != file:
+        function.__code__ = _in_file(function.__code__, file)
+
+
+def _in_file(code: CodeType, file: str) -> CodeType:
+    constants = tuple(_in_file(value, file) if isinstance(value, CodeType) else value for value in code.co_consts)
+    return code.replace(co_filename=file, co_consts=constants)
+
+
 def blank(cls: Any, name: str) -> Any:
     template = object.__new__(cls)
     template._attach(blank, Store(name))
@@ -113,9 +133,8 @@ def restore(template: Any, state: dict[str, Any]) -> None:
     if first is not None:
         vars(template)["_shares_with"] = first
         return
-    for file, lines in state.get("sources", {}).items():
-        if lines and not linecache.getlines(file):
-            linecache.cache[file] = (0, None, lines, file)
+    for source in state.get("sources", ()):
+        _give_source(source["function"], source["file"], source["lines"])
     unpickling.fill(store, state["store"], state["format"], state.get("has_code", False))
     store.attach(Copied(template.func, store, state["stand_ins"], state.get("outside_variables")))
 

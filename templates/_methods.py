@@ -10,7 +10,7 @@ from typing import Any
 from ._compat import keras_layers, tf_checkpoints
 from ._engine.call import running
 from ._errors import refusal
-from ._features.captures import TemplateMaker
+from ._features.captures import DecoratedMethod
 from ._stack.sites import remember_source
 from ._template import Template
 
@@ -26,7 +26,7 @@ def is_method(func: Any) -> bool:
     return bool(scope) and not scope.endswith(">") and list(inspect.signature(func).parameters)[:1] == ["self"]
 
 
-class Method(TemplateMaker):
+class Method(DecoratedMethod):
     """A decorated method. Each instance gets a template of its own, and keeps it in its `__dict__`."""
 
     autograph_info__ = None

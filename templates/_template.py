@@ -42,6 +42,7 @@ class Template(
     _COPIED: tuple[str, ...] = ()
     _func: Callable[P, R]
     _method: tuple[Any, int]  # For a decorated method: its function, and the id of its instance.
+    _shares_with: Template[..., Any]  # For a shallow copy: the template whose store it has.
 
     def __init__(
         self,

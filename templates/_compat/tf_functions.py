@@ -12,6 +12,7 @@ except ImportError:  # Before TensorFlow 2.13.
     from tensorflow.python.eager.tape import VariableWatcher
 
 _Function = tf.__internal__.function.Function
+_RUN = "_call"  # The method that `__call__` hands over to.
 
 
 def is_retraceable(item: object) -> bool:
@@ -31,12 +32,12 @@ def options_of(function: Any) -> dict[str, Any]:
 
 def divert(function: Any, choose: Callable[[Any], Any]) -> None:
     """Has this one `tf.function` ask `choose(function)` on each call for another to run in its place."""
-    vars(function).setdefault("_call", functools.partial(_call_chosen, choose, function))
+    vars(function).setdefault(_RUN, functools.partial(_call_chosen, choose, function))
 
 
 def _call_chosen(choose: Callable[[Any], Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     other = choose(function)
-    return _Function._call(function, *args, **kwargs) if other is None else other(*args, **kwargs)
+    return getattr(_Function, _RUN)(function, *args, **kwargs) if other is None else other(*args, **kwargs)
 
 
 def pickle_without_traces(function: Any, reduce: Callable[[Any, int], Any]) -> None:
@@ -44,13 +45,19 @@ def pickle_without_traces(function: Any, reduce: Callable[[Any, int], Any]) -> N
     vars(function).setdefault("__reduce_ex__", functools.partial(reduce, function))
 
 
-def watch_variables() -> Callable[[], list[tf.Variable]]:
-    """Returns a function that ends the watch, and lists the trainable variables that this thread has used."""
-    watcher = VariableWatcher()
-    watcher.__enter__()
+class VariableWatch:
+    """Lists the trainable variables that this thread uses."""
 
-    def stop() -> list[tf.Variable]:
-        watcher.__exit__(None, None, None)
-        return list(watcher.watched_variables())
+    def __init__(self) -> None:
+        self._watcher = VariableWatcher()
+        self.used: list[tf.Variable] = []
 
-    return stop
+    def start(self) -> None:
+        """Starts to watch."""
+        self._watcher.__enter__()
+
+    def stop(self) -> None:
+        """Fills `used`. It does no harm before `start`, or a second time."""
+        if self._watcher._variable_watcher is not None:
+            self._watcher.__exit__(None, None, None)
+            self.used = list(self._watcher.watched_variables())

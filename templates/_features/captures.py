@@ -1,6 +1,7 @@
 """Finds what a function captures: the templates, layers and `tf.function`s that it refers to and does not make."""
 
 import functools
+import itertools
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -15,7 +16,7 @@ _THREAD_WORDS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit
 _THREAD_MODULES = ("concurrent.futures", "multiprocessing.pool")
 
 
-class TemplateMaker:
+class DecoratedMethod:
     """A decorated method. The instances of its class may have templates that are yet to be made."""
 
 
@@ -57,7 +58,7 @@ class Captures:
             self.layers.update(by_id)
         self.has_threads |= str(cls.__module__).startswith(_THREAD_MODULES)
         for member in (member for base in cls.__mro__ for member in vars(base).values()):
-            if issubclass(type(member), TemplateMaker):
+            if issubclass(type(member), DecoratedMethod):
                 self.instances.update((id(item), item) for item in items)
             elif tf_functions.is_retraceable(member) and cls.__hash__ and hasattr(cls, "__weakref__"):
                 # Each instance has a `tf.function` of its own, which is made when it is first looked up.
@@ -76,7 +77,7 @@ class Captures:
     def label(self, template: Any) -> str:
         """The global's name or the key that a template is nearest under. It tells apart templates of one name."""
         way = self._reach.way_to(template)
-        for holder, item in reversed(list(zip(way, way[1:], strict=False))):
+        for holder, item in reversed(list(itertools.pairwise(way))):
             if type(holder) is FunctionType:
                 cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
                 pairs = [*cells, *holder.__globals__.items()]

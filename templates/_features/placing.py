@@ -120,9 +120,9 @@ def module_being_built(key: Key, frame: FrameType) -> Any:
     """The outside module that is running its one-time setup, if one is."""
     module, is_setup = None, False
     for outer, _ in traceback.walk_stack(frame) if key.keepers else ():
-        if module is None and id(outer.f_locals.get("self")) == key.keepers[-1]:
+        if id(outer.f_locals.get("self")) == key.keepers[-1]:
             module = outer.f_locals["self"]
-            is_setup = keras_layers.is_building(module, outer.f_code.co_name)
+            is_setup |= keras_layers.is_building(module, outer.f_code.co_name)
         if outer.f_globals.get("__name__") == "sonnet.src.once":
             is_setup |= module is not None and any(value is module for value in outer.f_locals.values())
     return module if is_setup else None

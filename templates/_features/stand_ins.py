@@ -34,8 +34,8 @@ _IN_A_THREAD = "in another thread, which would get the original. Call it in the 
 _OWN_CHILD = "Make it in the function, as in once(lambda: child.clone(share=False), 'child')"
 
 
-class _Used(dict[Plugin, list[Any]]):
-    """For one call: the trainable variables that it has used, by the plugin that watched."""
+class _Watches(dict[Plugin, tf_functions.VariableWatch]):
+    """For one call: each plugin's watch on the variables that it uses."""
 
 
 class StandIns(Plugin):
@@ -88,15 +88,18 @@ class StandIns(Plugin):
             return
         if not self._has_run or self.captures.has_threads:
             _ThreadGuard(self, call).stand_by()
-        stop = tf_functions.watch_variables()
-        call.at_end(lambda: call.part(_Used).update({self: stop()}), first=True)
+        if self.captures.templates or self.captured_layers():
+            watch = call.part(_Watches)[self] = tf_functions.VariableWatch()
+            call.at_end(watch.stop, first=True)
+            watch.start()
 
     def succeeded(self, call: Call) -> None:
         """Checks what the call has used."""
         if call.parent and self in call.parent.plugins:
             return
         if not self.shares:
-            self._check_variables(call, call.part(_Used).get(self, []))
+            if watch := call.part(_Watches).get(self):
+                self._check_variables(call, watch.used)
             if self.captures.graphs and (child := self.captures.child_in_a_graph(call.store)):
                 raise self.bypassed(call, child, IN_A_GRAPH)
         if not self._has_run:
@@ -165,9 +168,9 @@ class StandIns(Plugin):
 
     def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> None:
         """Refuses before a captured layer is built, so that the original can still build and list it."""
-        if key.keepers and key.keepers[-1] in self.captured_layers():
-            if (layer := module_being_built(key, frame)) is not None:
-                raise call.refuse(self.shared_layer(layer))
+        is_captured = key.keepers and key.keepers[-1] in self.captured_layers()
+        if is_captured and (layer := module_being_built(key, frame)) is not None:
+            raise call.refuse(self.shared_layer(layer))
 
     def _check_variables(self, call: Call, watched: list[Any]) -> None:
         used = [variable for variable in watched if id(variable) not in self._harmless]

@@ -14,7 +14,7 @@ import pytest
 import sonnet as snt
 import stored_models
 from stored_models import Holder, X
-from support import ROOT, assert_close, both_modes, imported, python
+from support import ROOT, assert_close, both_modes, imported, python, traced
 
 from templates import TemplateError
 
@@ -163,7 +163,7 @@ def test_a_script_through_spawn_and_cloudpickle(tmp_path):
     python(script, cwd=tmp_path)
     script.unlink()  # As on another machine.
     net, model, expected = pickle.loads((tmp_path / "p").read_bytes())
-    assert float(net(model)) == expected
+    assert_close([net(model), traced(net)(model)], [expected] * 2)
 
 
 if __name__ == "__main__":
