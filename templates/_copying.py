@@ -184,7 +184,7 @@ def bind_method(function: Any, instance: object) -> MethodType:
 
 
 def find_function(module: str, qualified_name: str) -> Any:
-    found = functools.reduce(getattr, qualified_name.split("."), importlib.import_module(module))
+    found: Any = functools.reduce(getattr, qualified_name.split("."), importlib.import_module(module))
     found = getattr(found, "python_function", found)
     found = getattr(found, "_func", found)
     found = found.func if type(found) is functools.partial else found

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -60,7 +61,7 @@ class Captures:
         for member in (member for base in cls.__mro__ for member in vars(base).values()):
             if issubclass(type(member), DecoratedMethod):
                 self.instances.update((id(item), item) for item in items)
-            elif tf_functions.is_retraceable(member) and cls.__hash__ and hasattr(cls, "__weakref__"):
+            elif tf_functions.is_retraceable(member) and issubclass(cls, Hashable) and hasattr(cls, "__weakref__"):
                 # Each instance has a `tf.function` of its own, which is made when it is first looked up.
                 self.traced.update((id(bound), bound) for bound in (member.__get__(item, cls) for item in items))
 

@@ -87,7 +87,7 @@ class Placing(Plugin):
         module = module_being_built(key, frame)
         if module is None or keras_layers.kind_of(type(module)):
             return None
-        known = {id(entry.value): (old, entry) for old, entry in self._saved.items() if entry.is_kept}
+        known = {id(each.value): (old, each) for old, each in self._saved.items() if isinstance(each, VariableEntry)}
         name, site = key.place.name or "Variable", key.place.sites[:2]
         held = [variable for variable in _own_variables(module) if _name_of(variable) == name]
         is_clear = len(held) == 1 and key.place.name is not None

@@ -56,7 +56,7 @@ def _place_from(data: dict[str, Any], script: str | None) -> Place:
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """Its tables as format 2 has them. It has no turns: the first call finds those."""
-    rows = [(key, [], number) for key, number in state["by_place"].items()]
+    rows: list[Any] = [(key, [], number) for key, number in state["by_place"].items()]
     rows += [((place, count), keepers, number) for place, keepers, count, number in state["by_owner"]]
     by_place = []
     for key, keepers, number in rows:
