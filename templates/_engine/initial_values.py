@@ -37,6 +37,25 @@ class FirstValue:
         self._arguments = self._digest_of_arguments(outermost) if self.may_be_from_arguments else None
         self._digest: Hashable = None
 
+    def as_data(self) -> dict[str, Any]:
+        """For a pickle. The keys are a part of its format."""
+        return {
+            "is_from_tensors": self.is_from_tensors,
+            "is_random": self.is_random,
+            "parameters": None if self._names is None else sorted(self._names),
+            "arguments_digest": self._arguments,
+            "value_digest": self._digest,
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "FirstValue":
+        first = object.__new__(cls)
+        first.is_from_tensors, first.is_random = data["is_from_tensors"], data["is_random"]
+        first._names = None if data["parameters"] is None else set(data["parameters"])
+        first.may_be_from_arguments = first._names != set()
+        first._arguments, first._digest = data["arguments_digest"], data["value_digest"]
+        return first
+
     def note_value(self, call: Call, value: Any) -> None:
         self._digest = None if self.is_random or self.is_from_tensors else digest_of_value(call, value)
 

@@ -31,13 +31,15 @@ class Suspect:
             first.note_value(request.call, value)
 
     def as_data(self) -> dict[str, Any]:
-        return {**vars(self), "first": self.first and vars(self.first)}
+        """For a pickle. The keys are a part of its format."""
+        first = self.first and self.first.as_data()
+        return {"is_named": self.is_named, "may_be_kept": self.may_be_kept, "first_value": first}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Suspect":
-        suspect, first = object.__new__(cls), object.__new__(FirstValue)
-        vars(first).update(data["first"] or {})
-        vars(suspect).update(data, first=data["first"] and first)
+        suspect = object.__new__(cls)
+        suspect.is_named, suspect.may_be_kept = data["is_named"], data["may_be_kept"]
+        suspect.first = data["first_value"] and FirstValue.from_data(data["first_value"])
         return suspect
 
     @property
