@@ -87,7 +87,11 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
         if parent.store.has_scope and births.is_newer(task, parent):
             # Numbered in order of creation, since threads arrive in any order.
             made = [entry.value for entry in list(parent.store.by_place.values()) if isinstance(entry, InnerEntry)]
-            reached = [item._store for item in Reach(parent.roots).everything() if issubclass(type(item), HasStore)]
+            reached = [
+                item._store
+                for item in Reach([*parent.roots, parent.store]).everything()
+                if issubclass(type(item), HasStore)
+            ]
             peers = sorted({store for store in (*reached, *made) if store.name == child.name}, key=lambda s: s.number)
             if child in peers:
                 return list_in_parent(template, parent, None, numbered(child.name, peers.index(child)))

@@ -124,10 +124,9 @@ class _Restore(Offer):
         folders = tuple(f"{name}/" for name in names)
         return {path: origin for path, origin in self._origins.items() if f"{path}/".startswith(folders)}
 
-    def yields_to_any(self) -> bool:
+    def withdraw(self) -> None:
         if self.has_refused:
             self._saved.drop_values()
-        return self.has_refused
 
     def moment_of(self, path: str) -> int | None:
         return self._saved.moment_of(path)
@@ -198,9 +197,6 @@ class _NamedRestore(Offer):
         if problem and is_needed:
             self.has_refused = True
             raise _misfit(self._store, path, problem)
-
-    def yields_to_any(self) -> bool:
-        return self.has_refused
 
     def replaces(self, earlier: Offer, is_same_folder: bool, is_built: bool) -> bool:
         is_covered = isinstance(earlier, _NamedRestore) and earlier._restore.names.keys() <= self._restore.names.keys()

@@ -39,11 +39,11 @@ def save_variables(store: Store, file: Any) -> None:
 
 
 def load_variables(store: Store, file: Any) -> None:
-    arrays = {key: np.asarray(file[key]) for key in list(file.keys())}
-    found = json.loads(arrays.pop(_ORIGINS).tobytes()) if _ORIGINS in arrays else {}
+    arrays = {key: file[key] for key in list(file.keys())}  # HDF5 reads each when it is converted.
+    found = json.loads(bytes(arrays.pop(_ORIGINS)[:])) if _ORIGINS in arrays else {}
     saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
     contents = {
-        key.removeprefix(_CONTENTS): saved.pop(key).tobytes() for key in list(saved) if key.startswith(_CONTENTS)
+        key.removeprefix(_CONTENTS): bytes(saved.pop(key)[:]) for key in list(saved) if key.startswith(_CONTENTS)
     }
     if (saved or contents) and not store.part(Hosted).has_host:
         keras_files.finish_building_loaded_model()

@@ -105,7 +105,7 @@ class StandIns(Plugin):
         if not self._has_run:
             self._has_run = True
             if not (self.captures.graphs or self.is_needed()):  # Its calls then cost no more than the original's.
-                call.store.plugins = tuple(plugin for plugin in call.store.plugins if plugin is not self)
+                call.store.detach(self)
 
     def stand_in_for(self, child: Store) -> Callable[..., Any] | None:
         """The answer of the innermost copy or clone that has captured the child."""
@@ -241,7 +241,7 @@ class _ThreadGuard(Plugin):
     def _leave(self) -> None:
         for store in self._stores:
             with store.lock:
-                store.plugins = tuple(plugin for plugin in store.plugins if plugin is not self)
+                store.detach(self)
         if self._error:  # The thread may have swallowed it.
             raise self._error
 

@@ -97,6 +97,9 @@ class Store(Opaque):
     def attach(self, plugin: object) -> None:
         self.plugins = tuple(dict.fromkeys([*self.plugins, plugin]))
 
+    def detach(self, plugin: object) -> None:
+        self.plugins = tuple(other for other in self.plugins if other is not plugin)
+
     def _reachable_parts(self) -> list[Any]:
         return [entry.value for entry in self.objects]
 

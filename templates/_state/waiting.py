@@ -58,9 +58,8 @@ class Offer:
         """Whether an earlier offer has nothing left to give or to check."""
         return earlier.has_refused
 
-    def yields_to_any(self) -> bool:
-        """Called when another offer comes. Whether this one is withdrawn, whatever that is."""
-        return False
+    def withdraw(self) -> None:
+        """Called when another offer has taken its place."""
 
     def first_call_begins(self, waiting: Waiting) -> None:
         """Called before the function runs."""
@@ -85,8 +84,12 @@ class Waiting:
         self.offers: list[tuple[Offer, str]] = []
 
     def add(self, offer: Offer, folder: str, is_built: bool) -> None:
-        others = [(old, at) for old, at in self.offers if not old.yields_to_any()]
-        others = [(old, at) for old, at in others if not offer.replaces(old, at == folder, is_built)]
+        others = []
+        for old, at in self.offers:
+            if offer.replaces(old, at == folder, is_built):
+                old.withdraw()
+            else:
+                others.append((old, at))
         self.offers = [*others, (offer, folder)]
 
     def remove(self, offer: Offer) -> None:

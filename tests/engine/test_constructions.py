@@ -7,7 +7,7 @@ import sonnet as snt
 import tensorflow as tf
 from support import KERAS_3, TF_VERSION, assert_close, both_modes, both_orders, imported, keras, v1
 
-from templates import TemplateError, get_variable, make_template, template
+from templates import TemplateError, get_variable, make_template, once, template
 
 X = tf.ones([1, 1])
 
@@ -182,6 +182,16 @@ def test_children_made_for_a_thread_pool_are_listed_in_order():
 
     model()
     assert {path: float(w) for path, w in model.named_variables.items()} == {"head/w": 0, "head_1/w": 1, "head_2/w": 2}
+
+
+def test_a_child_from_once_in_a_thread_pool_is_listed():
+    @template
+    def model():
+        head = once(lambda: make_template("head", lambda: get_variable("w", [])))
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(head).result()
+
+    assert model() is model.named_variables["head/w"]
 
 
 def test_a_refused_write_does_not_happen():
