@@ -16,9 +16,11 @@ from stored_models import DecoratedCall, HeldTemplate, Holder, X, every_kind, re
 from support import KERAS_3, ROOT, TF_VERSION, assert_close, both_modes, keras, v1
 
 from templates import as_layer, make_template, template, wrap_cell
+from templates._features import origins
 
 GOLDEN = ROOT / "tests" / "golden"
 KERAS = "keras3" if KERAS_3 else "keras2"
+OURS = ("checkpoint", "checkpoint_with_origins")
 
 
 def expected(name):
@@ -34,9 +36,9 @@ def outputs_of(pickled):
 
 
 @both_modes
-@pytest.mark.parametrize("name", ["checkpoint", "tensorflows_checkpoint"])
+@pytest.mark.parametrize("name", ["checkpoint", "checkpoint_with_origins", "tensorflows_checkpoint"])
 def test_checkpoint(name, mode):
-    model = template(every_kind) if name == "checkpoint" else make_template("m", tf1_style, make=make_template)
+    model = template(every_kind) if name in OURS else make_template("m", tf1_style, make=make_template)
     status = tf.train.Checkpoint(m=model).read(str(GOLDEN / name))
     assert_close([mode(model)(X)], expected(name))
     status.assert_consumed()
@@ -59,19 +61,26 @@ def test_pickle(mode):
 
 
 @pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .keras format")
-def test_keras_files():
+@pytest.mark.parametrize("name", [KERAS, f"{KERAS}_with_origins"])
+def test_keras_files(name):
     fresh = keras_model()
-    fresh.load_weights(GOLDEN / f"{KERAS}.weights.h5")
-    for model in (fresh, keras.models.load_model(GOLDEN / f"{KERAS}.keras")):
-        assert_close([model(X)], expected(KERAS))
+    fresh.load_weights(GOLDEN / f"{name}.weights.h5")
+    for model in (fresh, keras.models.load_model(GOLDEN / f"{name}.keras")):
+        assert_close([model(X)], expected(name))
+
+
+@both_modes
+def test_origins_are_the_same_in_every_version(mode):
+    """If they drifted, files would still open, and swaps would go unnoticed."""
+    graph = tf.train.load_checkpoint(str(GOLDEN / "checkpoint_with_origins")).get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
+    mode(model := template(every_kind))(X)
+    assert origins.as_name(origins.describe(model._store)).encode() in graph
 
 
 def write(name):
     path = str(GOLDEN / name)
-    if name in ("checkpoint", "tensorflows_checkpoint"):
-        model = (
-            template(every_kind) if name == "checkpoint" else v1.make_template("m", tf1_style, make=v1.make_template)
-        )
+    if name in (*OURS, "tensorflows_checkpoint"):
+        model = template(every_kind) if name in OURS else v1.make_template("m", tf1_style, make=v1.make_template)
         outputs = [model(X)]
         tf.train.Checkpoint(m=model).write(path)
     elif name == "name_based":

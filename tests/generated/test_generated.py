@@ -9,6 +9,8 @@ import os
 import random
 import traceback
 
+import pytest
+from edits import EditTrial
 from programs import Drawer
 from trial import NeedlessRefusal, Trial, WrongAnswer
 from writer import HEADER
@@ -16,11 +18,11 @@ from writer import HEADER
 TOTALS = ["programs", "compared calls", "rightful refusals", "wrong answers", "needless refusals"]
 
 
-def fault_of(seed, number, folder, counts):
+def fault_of(kind, seed, number, folder, counts):
     """A report of what went wrong in one program, or None."""
     drawer = Drawer(random.Random(f"{seed}/{number}"))
     program = drawer.program()
-    trial = Trial(program, folder, counts)
+    trial = kind(program, folder, counts)
     counts["programs"] += 1
     try:
         trial.run(drawer.steps(program))
@@ -33,12 +35,13 @@ def fault_of(seed, number, folder, counts):
     return None
 
 
-def test_generated_programs(tmp_path, caplog):
+@pytest.mark.parametrize("kind, programs", [(Trial, 60), (EditTrial, 25)], ids=["calls", "edits"])
+def test_generated_programs(kind, programs, tmp_path, caplog):
     caplog.set_level("ERROR", "tensorflow")  # It warns of the retracing, which is meant.
     seed, first = os.environ.get("SEED", "0"), int(os.environ.get("FIRST", "0"))
-    numbers = range(first, first + int(os.environ.get("PROGRAMS", "60")))
+    numbers = range(first, first + int(os.environ.get("PROGRAMS", programs)))
     counts = collections.Counter()
-    faults = [fault for number in numbers if (fault := fault_of(seed, number, tmp_path, counts))]
+    faults = [fault for number in numbers if (fault := fault_of(kind, seed, number, tmp_path, counts))]
 
     summary = "\n".join(f"{counts[name]:6} {name}" for name in TOTALS + sorted(counts.keys() - TOTALS))
     print(f"\n{summary}")

@@ -38,7 +38,7 @@ MODES = {
 class Trial:
     def __init__(self, program, folder, counts):
         self._program, self._folder, self._counts = program, folder, counts
-        layer_names = ("dense_7", _upcoming_layer_name())
+        self._layer_names = layer_names = ("dense_7", _upcoming_layer_name())
         self.source = source_of(program, layer_names)
         self._reference = Reference(program, layer_names)
         self.steps = []
