@@ -24,9 +24,10 @@ from .._stack import sites
 from .._stack.source import Source, parse
 from .._stack.syntax import last_name, own_nodes
 from .._state.entries import Entry, Key, ObjectEntry, VariableEntry
-from .._state.store import ChildEntry, HasStore, InnerEntry, Store
+from .._state.store import ChildEntry, HasStore, Store
 
-NUMBER = re.compile(r"_(\d+)$")
+_NUMBER = re.compile(r"_(\d+)$")
+_NUMBERS = re.compile(r"(_\d+)+$")  # The second "layer_1" is "layer_1_1".
 _STATEMENT = re.compile(r"\S+ #\d+")
 _LONGEST_ADDRESS = 6
 _LARGEST_CONTAINER = 10_000  # A larger one holds data.
@@ -112,7 +113,7 @@ class Captures:
 def series_of(path: str, automatic: int) -> str:
     """The path without its automatic numbers. Only variables of one series can be taken for each other."""
     parts = enumerate(reversed(path.split("/")))
-    return "/".join([NUMBER.sub("", part) if automatic >> index & 1 else part for index, part in parts][::-1])
+    return "/".join([_NUMBERS.sub("", part) if automatic >> index & 1 else part for index, part in parts][::-1])
 
 
 class Survey:
@@ -146,8 +147,8 @@ class Survey:
         sizes = collections.Counter(bases.values())
         scopes: dict[str, Key] = {}
         for key, number in store.scope_numbers.copy().items():
-            base = key.place.folder.removeprefix(store.scope.prefix)
-            scopes.setdefault(f"{base}_{number}" if number else base, key)
+            name = key.place.folder.removeprefix(store.scope.prefix)
+            scopes.setdefault(f"{name}_{number}" if number else name, key)
 
         for path, entry in members.items():
             value = _value_of(entry)
@@ -260,7 +261,7 @@ class Survey:
         for path, found in self.found.items():
             has_key = any(isinstance(turn, str) for turn in found.turns)
             if keras_layers.kind_of(type(found.keeper)) == "layer" and not has_key:
-                number = NUMBER.search(found.keeper.name)
+                number = _NUMBER.search(found.keeper.name)
                 counts[series_of(path, found.automatic)][path] = int(number[1]) if number else 0
         ages = {}
         for series in counts.values():
@@ -279,7 +280,7 @@ def _folders(path: str) -> list[str]:
 
 def _base(store: Store, folder: str) -> str | None:
     """The name that a folder or variable was numbered from. None if it cannot have a number."""
-    return next((base for base in (folder, NUMBER.sub("", folder)) if base in store.paths.numbered), None)
+    return next((base for base in (folder, _NUMBER.sub("", folder)) if base in store.paths.numbered), None)
 
 
 def _plain(base: str) -> str:
@@ -294,15 +295,16 @@ def _keys_by_value(store: Store) -> dict[int, Key]:
     """By the id of a variable, of a `once` object, or of a child's store."""
     keys: dict[int, Key] = {}
     for key, entry in store.by_place.copy().items():
-        assert isinstance(entry, (VariableEntry, ObjectEntry, InnerEntry))
-        keys.setdefault(id(entry.value._store if issubclass(type(entry.value), HasStore) else entry.value), key)
+        value = _value_of(entry)
+        keys.setdefault(id(value._store if issubclass(type(value), HasStore) else value), key)
     return keys
 
 
 @functools.lru_cache(maxsize=256)
 def steps_in(source: Source, body: ast.AST) -> dict[ast.AST, Step]:
     """Each call and `for` statement of a function, whether it has run or not."""
-    steps, seen = {}, collections.Counter[tuple[str, str, str]]()
+    steps: dict[ast.AST, Step] = {}
+    seen: collections.Counter[tuple[str, str, str]] = collections.Counter()
     for node in own_nodes(body, (ast.FunctionDef,)):
         if isinstance(node, (ast.Call, ast.For)):
             step = _read(source, node)
@@ -346,6 +348,8 @@ def _read(source: Source, node: ast.AST) -> Step:
     if isinstance(whole, ast.stmt):
         whole = ast.Constant(type(whole).__name__)
     callee = _text(whole.func) if isinstance(whole, ast.Call) else ""
+    while isinstance(around := source.parents.get(whole), ast.Call) and around.func is whole:
+        whole = around  # What `once(...)(x)` is called with tells it from others too.
     return Step(
         function=_function(source, node),
         branch=digest(*branch),

@@ -22,6 +22,7 @@ _Clue = tuple[str, Hashable]
 
 _TAG = "#origins"
 _FORMAT = 1
+_PARTS = ("function", "branch", "target", "context", "callee", "text", "shape")
 # These name a variable. The other clues are common enough to pass from one statement to another in an edit.
 _STRONG = ("target", "callee", "text", "turns", "key", "address", "age")
 _DECISIVE = ("turns", "key", "address", "age", "whole")  # One of these in another place is enough to refuse.
@@ -47,7 +48,7 @@ def from_names(names: list[str]) -> Origins:
 
 
 def check(store: Store, saved: Origins, source: str) -> None:
-    """Refuses if a saved path may have stood for another variable. `source` is the code for `load`'s first arguments."""
+    """Refuses if a saved path may have stood for another variable. `source` is code: `load`'s first arguments."""
     if not saved:
         return
     comparison = _Comparison(Survey(store), {path: _decode(store, path, data) for path, data in saved.items()})
@@ -98,14 +99,12 @@ class _Comparison:
         changed = [path for path in theirs if path in ours and _exactly(theirs[path]) != _exactly(ours[path])]
         if not changed:
             return {}
-        is_shuffled = collections.Counter(map(_exactly, theirs.values())) == collections.Counter(
-            map(_exactly, ours.values())
-        )
+        before, after = (collections.Counter(map(_exactly, side.values())) for side in (theirs, ours))
         old, new = ({path: _clues(origin) for path, origin in side.items()} for side in (theirs, ours))
         lost = {clue for path in old for clue in old[path] - new.get(path, set())}
         moved = lost & {clue for path in new for clue in new[path] - old.get(path, set())}
         counts = collections.Counter(clue for side in (old, new) for clues in side.values() for clue in clues)
-        doubts = {}
+        doubts, is_shuffled = {}, before == after
         for path in changed:
             address = theirs[path].address
             is_same_object = self._leads_to(address, path)
@@ -135,13 +134,15 @@ class _Comparison:
 
     def _is_another_turn(self, path: str) -> bool:
         theirs, ours = self._saved[path], self.survey.origins[path]
+        their_keys, our_keys = _keys(theirs), _keys(ours)
+        if their_keys and our_keys and set(their_keys) != set(our_keys):
+            return True
         if theirs.turns == ours.turns or len(theirs.turns) != len(ours.turns):
-            return False
+            return False  # A loop may have been added, or written out.
         # If the turn is now that of another series, each turn has a name of its own, and its index does not matter.
         series = {series_of(path, ours.automatic)}
         elsewhere = self._our_turns.get(_turn(path, theirs), series), self._their_turns.get(_turn(path, ours), series)
-        is_by_index = all(turn in ours.turns for turn in theirs.turns if isinstance(turn, str))
-        return not (is_by_index and any(others.isdisjoint(series) for others in elsewhere))
+        return not any(others.isdisjoint(series) for others in elsewhere)
 
     def _is_another_branch(self, path: str) -> bool:
         theirs, ours, found = self._saved[path].steps, self.survey.origins[path].steps, self.survey.found[path]
@@ -150,7 +151,7 @@ class _Comparison:
                 continue
             for saved in (saved for saved in theirs if saved not in ours):
                 for rival in _rivals(spot, step, saved):
-                    if ((*found.spots[:depth], rival), found.turns) not in self._ran:
+                    if rival not in found.spots and ((*found.spots[:depth], rival), found.turns) not in self._ran:
                         return True
             if 0 < depth < len(theirs) and theirs[:depth] == ours[:depth] and theirs[depth].function != step.function:
                 # The same call has led to another function.
@@ -191,6 +192,11 @@ def _whole(origin: Origin) -> Hashable:
     return tuple(step[:-1] for step in origin.steps), origin[2:]
 
 
+def _keys(origin: Origin) -> tuple[str, ...]:
+    """The turns that are no mere index: strings, a dict's keys, and the arms of TensorFlow's branches."""
+    return tuple(turn for turn in origin.turns if isinstance(turn, str))
+
+
 def _by(*fields: str) -> Callable[[Origin], Hashable]:
     return lambda origin: (origin.turns, *(getattr(step, field) for step in origin.steps for field in fields))
 
@@ -212,7 +218,7 @@ _LIKENESSES: list[Callable[[Origin], Hashable]] = [
     _by("target"),
     _by("shape"),
     _innermost("target"),
-    lambda origin: tuple(turn for turn in origin.turns if isinstance(turn, str)),
+    _keys,
     lambda origin: (origin.turns,),
 ]
 
@@ -220,8 +226,8 @@ _LIKENESSES: list[Callable[[Origin], Hashable]] = [
 def _clues(origin: Origin) -> set[_Clue]:
     clues: set[_Clue] = {("whole", _whole(origin)), ("turns", origin.turns)}
     clues |= {("address", origin.address), ("age", origin.age)}
-    clues |= {("key", turn) for turn in origin.turns if isinstance(turn, str)}
-    clues |= {clue for step in origin.steps for clue in zip(Step._fields, step, strict=True) if clue[0] != "twin"}
+    clues |= {("key", turn) for turn in _keys(origin)}
+    clues |= {(part, getattr(step, part)) for step in origin.steps for part in _PARTS}
     return {clue for clue in clues if clue[1]}
 
 
@@ -273,7 +279,7 @@ def _advice(
     if moves != unmoved:
         text += f"To give each saved value to the variable that matches it, if there is one, write\n{load(moves)}\n"
     text += f"If the names do stand for the same variables as before, write\n{load(unmoved)}\n"
-    return text + "Names of their own (name=...) make variables independent of order."
+    return text + "Give each a name of its own (name=...) to make it independent of order."
 
 
 def _by_folder(rename: dict[str, str | None], paths: list[str], saved: list[str]) -> dict[str, str | None]:

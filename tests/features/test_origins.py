@@ -161,7 +161,9 @@ HARMLESS = {
     "other lines": edited(PLAIN, "b =", "\n# Why.\nunused = tf.abs(x)\nb ="),
     "into a loop": (TWINS, "for _ in range(2):\n    x = Dense(2)(x)\nreturn x"),
     "renamed flag": edited("on = 1\nif on:\n    x = Dense(2)(x)\nelse:\n    x = Dense(2)(x)\nreturn x", "on", "up"),
-    "edited arm": edited(BRANCHES["equal arms"].replace("FLAG", "1"), "1:\n    x = Dense(2)", "1:\n    x = Dense(1 + 1)"),
+    "edited arm": edited(
+        BRANCHES["equal arms"].replace("FLAG", "1"), "1:\n    x = Dense(2)", "1:\n    x = Dense(1 + 1)"
+    ),
     "chosen names": swapped("a = Dense(2, name='l_1')(x)", "b = Dense(2, name='l_2')(x)"),
     "named once": swapped("a = once(lambda: Dense(2), 'p')(x)", "b = once(lambda: Dense(2), 'q')(x)"),
     "other classes": swapped("a = Dense(2)(x)", "b = snt.Linear(2)(x)"),

@@ -5,9 +5,11 @@ its own value changes nothing.
 """
 
 import copy
+import dataclasses
 import re
 
 import tensorflow as tf
+from programs import Node
 from trial import NeedlessRefusal, Trial, WrongAnswer
 from writer import source_of
 
@@ -24,6 +26,14 @@ HARMLESS = {
 
 class EditTrial(Trial):
     """Makes one call of a program, and one of each edited version."""
+
+    def __init__(self, program, folder, counts):
+        # With its body twice, a program has two of each kind of variable, which can be taken for each other.
+        again = program.body.twin()
+        for node in again.walk():
+            node.label += 1000
+        body = Node("sequence", -1, parts=(program.body, again))
+        super().__init__(dataclasses.replace(program, body=body), folder, counts)
 
     def run(self, steps):
         step, *_, other = (step._replace(mode="eager") for step in steps if not step.p.fail)
