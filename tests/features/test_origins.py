@@ -213,7 +213,8 @@ def test_paths_that_are_left_out_are_not_checked(model):
 
 @pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .weights.h5 format")
 def test_keras_files(model, tmp_path):
-    old, new = (keras.Sequential([keras.Input([2]), as_layer(model(text + "[0]"))]) for text in SWAPS["statements"])
+    layers = (as_layer(model(text.replace("a, b", "a - b"))) for text in SWAPS["statements"])
+    old, new = (keras.Sequential([keras.Input([2]), layer]) for layer in layers)
     old.save_weights(file := tmp_path / "model.weights.h5")
     old.load_weights(file)
     with pytest.raises(ValueError, match="changed places"):
