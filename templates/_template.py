@@ -20,6 +20,7 @@ from ._errors import TemplateError, refusal
 from ._features import checkpoints, cloning, keras_saving, loading, summary, values
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
+from ._features.origin_finding import Captures
 from ._stack.sites import remember_source
 from ._state.store import HasStore, ModuleView, Store
 
@@ -61,6 +62,7 @@ class Template(
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         self._start_module(store.name, ModuleView(store))
+        store.part(Captures).set_template(self)
         # Not as attributes, since `tf.Module` would track the function.
         self.__dict__.update(
             _func=func, _store=store, __name__=getattr(func, "__name__", store.name), __doc__=func.__doc__

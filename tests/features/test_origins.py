@@ -92,6 +92,17 @@ SWAPS = {
     "captured layers": swapped("a = p(x)", "b = q(x)", HEADS),
     "captured templates": swapped("a = p(x)", "b = q(x)", CHILDREN),
     "captured layers in a list": edited(HEADS + "---\nreturn [h(x) for h in (p, q)]", "(p, q)]", "(q, p)][::-1]"),
+    "captured Sonnet modules": edited(
+        "d = {k: snt.Linear(2) for k in 'ab'}\nfirst, last = 'ab'\n---\n"
+        "return {k: h(x) for k, h in [(first, d[first]), (last, d[last])][::-1]}",
+        "last = 'ab'",
+        "last = 'ba'",
+    ),
+    "a dict of templates": edited(
+        "d = {k: make_template('head', scale) for k in 'ab'}\n---\nreturn {k: h(x) for k, h in d.items()}",
+        "'ab'",
+        "'ba'",
+    ),
     "in a child": tuple(
         f"@template\ndef child(x):\n    {one} = Dense(2)(x)\n    {two} = Dense(2)(x)\n    return a, b\n"
         "---\nreturn child(x)"
@@ -130,6 +141,8 @@ BRANCHES = {
     "turn": "return [Dense(2)(x) for i in range(2) if i == FLAG]",
     "key": "return [Dense(2)(x) for task in (['a'] if FLAG else ['b'])]",
     "cond": "return tf.cond(tf.constant(bool(FLAG)), lambda: Dense(2)(x), lambda: Dense(2)(x))",
+    "captured by key": "d, k = {'a': Dense(2), 'b': Dense(2)}, 'ab'[FLAG]\n---\nreturn d[k](x)",
+    "captured in a module": "m = tf.Module()\nm.d = {'a': Dense(2), 'b': Dense(2)}\n---\nreturn m.d['ab'[FLAG]](x)",
     "captured": HEADS + "---\nreturn p(x) if FLAG else q(x)",
 }
 
@@ -164,6 +177,9 @@ HARMLESS = {
     "edited arm": edited(
         BRANCHES["equal arms"].replace("FLAG", "1"), "1:\n    x = Dense(2)", "1:\n    x = Dense(1 + 1)"
     ),
+    "captured layers made in another order": edited(SWAPS["captured layers"][0], "p, q =", "q, p ="),
+    "a captured layer in another branch": edited(HEADS + "on = 1\n---\nreturn p(x) if on else p(x + 0)", "= 1", "= 0"),
+    "a renamed captured layer": tuple(re.sub(r"\bp\b", name, SWAPS["captured layers"][0]) for name in ("p", "one")),
     "chosen names": swapped("a = Dense(2, name='l_1')(x)", "b = Dense(2, name='l_2')(x)"),
     "named once": swapped("a = once(lambda: Dense(2), 'p')(x)", "b = once(lambda: Dense(2), 'q')(x)"),
     "other classes": swapped("a = Dense(2)(x)", "b = snt.Linear(2)(x)"),
