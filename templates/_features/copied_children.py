@@ -60,7 +60,7 @@ class Copied(StandIns):
         self._outside = None if outside is None else {id(variable): variable for variable in outside}
 
     @functools.cached_property
-    def _copies(self) -> dict[Store, Any]:
+    def _copy_of(self) -> dict[Store, Any]:
         """For each original its copy, or else why it has none."""
         found = {}
         for child in self._children:
@@ -110,14 +110,14 @@ class Copied(StandIns):
     def known_replacement(self, original: Any) -> Any:
         """The copy of a captured template, or why it has none. One that the original never had starts unbuilt."""
         store = original._store
-        if store not in self._copies and store not in self.own:
+        if store not in self._copy_of and store not in self.own:
             if original in self._owned or self._is_own_method(original):
                 self.own.add(store)
             else:
-                self._copies[store] = twin = unbuilt_stand_in(original)
+                self._copy_of[store] = twin = unbuilt_stand_in(original)
                 twin._store.attach(self)
                 self.own.add(twin._store)
-        return self._copies.get(store, original)
+        return self._copy_of.get(store, original)
 
     def _is_own_method(self, template: Any) -> bool:
         instance = getattr(getattr(template.func, "func", template.func), "__self__", None)

@@ -30,6 +30,7 @@ def load(
     matching = Matching(store, source, prefix, strict, is_optional, rename)
     if saved_origins:
         matching.saved.origins_in = lambda folder: under(folder, saved_origins)
+        matching.saved.code = "<the template of the model, as the code that saved it loads it>"
     if is_tracing() and store.built:
         assigning.on_every_run(matching)
         return matching.report

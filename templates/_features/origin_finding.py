@@ -294,8 +294,16 @@ def _value_of(entry: Any) -> Any:
 def _keys_by_value(store: Store) -> dict[int, Key]:
     """By the id of a variable, of a `once` object, or of a child's store."""
     keys: dict[int, Key] = {}
-    for key, entry in store.by_place.copy().items():
+    by_place = store.by_place.copy()
+    constructed = {key: made for key in by_place if (made := store.construction_of(key))}
+    # A line that calls the layers of a list says nothing of which is which. The lines that construct them do.
+    lines = collections.defaultdict(set)
+    for key, made in constructed.items():
+        lines[key.place.sites, key.place.labels].add(made.place.sites)
+    for key, entry in by_place.items():
         value = _value_of(entry)
+        if key in constructed and len(lines[key.place.sites, key.place.labels]) > 1:
+            key = constructed[key]
         keys.setdefault(id(value._store if issubclass(type(value), HasStore) else value), key)
     return keys
 

@@ -276,7 +276,9 @@ def _advice(
     reasons = listing([f"{path}, made at {survey.found[path].where}, {reason}" for path, reason in doubts.items()])
     unmoved: dict[str, str | None] = {path: path if path in survey.origins else None for path in moves}
     text = f"these have automatic names, which stood for other variables when they were saved:\n{reasons}\n"
-    if moves != unmoved:
+    if all(moves.get(path, path) is None for path in saved):
+        text += "None of the saved values seems to be for this code. Then leave out the load or restore.\n"
+    elif moves != unmoved:
         text += f"To give each saved value to the variable that matches it, if there is one, write\n{load(moves)}\n"
     text += f"If the names do stand for the same variables as before, write\n{load(unmoved)}\n"
     return text + "Give each a name of its own (name=...) to make it independent of order."

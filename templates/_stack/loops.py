@@ -21,9 +21,11 @@ _DATASETS = (tf.data.Dataset, tf.data.Iterator)
 
 
 def value_of(node: ast.AST | str, frame: FrameType) -> Any:
-    """The value of a name or a dotted name, without running any code. None if it cannot be had so."""
+    """The value of a name, a dotted name or a list of constants, without running any code. None if it cannot be had so."""
     if isinstance(node, ast.Attribute):
         return getattr(value_of(node.value, frame), "__dict__", {}).get(node.attr)
+    if isinstance(node, (ast.List, ast.Tuple)) and all(isinstance(item, ast.Constant) for item in node.elts):
+        return ast.literal_eval(node)
     name = node if isinstance(node, str) else getattr(node, "id", "")
     # AutoGraph splits a function into several, and before Python 3.12 a comprehension is one too.
     outer: FrameType | None = frame

@@ -129,6 +129,11 @@ class Store(Opaque):
             return key
         return known
 
+    def construction_of(self, key: Key) -> Key | None:
+        """Where the innermost unnamed layer of a weight was constructed, if that is known."""
+        construction: Any = self._constructed.get(key)
+        return construction and Key(Place(*construction[0][-1][:-1]), construction[0][-1][-1])
+
     def remember_scope_numbers(self, numbers: dict[Key, int]) -> None:
         self.scope_numbers.update(numbers)
 

@@ -154,10 +154,9 @@ def test_another_branch_is_refused(model, restore, text):
     restore(same, old)
     assert_close(same(X), expected)
     restore(other, old)
-    with pytest.raises(TemplateError, match=r"another (statement|turn|captured)") as error:
+    with pytest.raises(TemplateError, match=r"(?s)another (statement|turn|captured).*leave out the load") as error:
         other(X)
-    skip, keep = advice_in(error)
-    assert renamed(old, skip) == {}
+    (keep,) = advice_in(error)
     assert renamed(old, keep).keys() == old.named_variables.keys()
 
 
@@ -260,3 +259,13 @@ def test_an_unknown_format_is_refused(data):
     net(stored_models.X)
     with pytest.raises(TemplateError, match="Upgrade"):
         origins.check(net._store, {"Variable": data}, "source")
+
+
+def test_layers_that_change_places_in_a_sequential(model, restore):
+    text = "return tf.keras.Sequential([Dense(2, '{}'), Dense(2, '{}')])(x)"
+    old, edited, swapped = (model(text.format(*pair)) for pair in (("elu", "tanh"), ("elu", "elu"), ("tanh", "elu")))
+    old(X)
+    restore(edited, old), edited(X)
+    assert_close(edited.variables, old.variables)
+    with pytest.raises(TemplateError, match="'sequential/dense': 'sequential/dense_1'"):
+        restore(swapped, old), swapped(X)
