@@ -25,7 +25,7 @@ _KINDS = {
 
 def kind_of(cls: type) -> str | None:
     """Whether a class is one of Keras's layers, optimizers or variable wrappers."""
-    bases = (base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] in KERAS_PACKAGES)
+    bases = (base.__name__ for base in cls.__mro__ if str(base.__module__).partition(".")[0] in KERAS_PACKAGES)
     return next((_KINDS[name] for name in bases if name in _KINDS), None)
 
 
@@ -44,7 +44,7 @@ def is_keras_3(layer: Any) -> bool:
 
 def package_of(layer: Any) -> Any:
     """The Keras that a layer comes from: a process may have both."""
-    roots = (base.__module__.partition(".")[0] for base in type(layer).__mro__)
+    roots = (str(base.__module__).partition(".")[0] for base in type(layer).__mro__)
     return sys.modules[next(root for root in roots if root in KERAS_PACKAGES)]
 
 
@@ -234,7 +234,7 @@ def is_building(owner: object, method: str) -> bool:
     """Whether Python, Keras or Sonnet runs this method once for each object. A name alone says nothing."""
     if kind_of(type(owner)):
         return method in ("__init__", "build", "_maybe_build")
-    is_sonnets = any(base.__module__.startswith("sonnet.") for base in type(owner).__mro__)
+    is_sonnets = any(str(base.__module__).startswith("sonnet.") for base in type(owner).__mro__)
     return method == "__init__" or (is_sonnets and hasattr(getattr(type(owner), method, None), "__wrapped__")
                                     and method in ("_initialize", "initialize"))  # fmt: skip
 

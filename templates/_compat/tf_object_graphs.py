@@ -16,10 +16,11 @@ class Contents(NamedTuple):
     variables: dict[str, str]  # The key of each variable's value.
     objects: dict[str, list[str]]  # The names of each object's children, by its folder: "" or "a/b/".
     folders: list[str]  # One folder for each object.
+    python_states: dict[str, str]  # The key of each `PythonState`'s text.
 
 
 def read(serialized: bytes) -> Contents:
-    nodes, contents = TrackableObjectGraph.FromString(serialized).nodes, Contents({}, {}, [])
+    nodes, contents = TrackableObjectGraph.FromString(serialized).nodes, Contents({}, {}, [], {})
     ways: collections.Counter[int] = collections.Counter()
     pending: list[tuple[str, tuple[int, ...]]] = [("", (0,))]
     for folder, trail in pending:
@@ -31,6 +32,8 @@ def read(serialized: bytes) -> Contents:
         for child in children if ways[trail[-1]] <= _MOST_WAYS else ():
             node, path = nodes[child.node_id], folder + child.local_name
             keys = [attribute.checkpoint_key for attribute in node.attributes if attribute.name == "VARIABLE_VALUE"]
+            if [attribute.name for attribute in node.attributes] == ["py_state"]:
+                contents.python_states[path] = node.attributes[0].checkpoint_key
             if keys and path != "save_counter":
                 contents.variables.setdefault(path, keys[0])
             elif node.children and child.node_id not in trail:

@@ -166,12 +166,12 @@ class Call:
         self.endings.insert(0 if first else len(self.endings), action)
 
     def finish(self) -> None:
-        """Does what was left for the end of the call: all of it, also if a part refuses."""
+        """Does what was left for the end of the call: all of it, also if a part fails."""
         failure = None
         while self.endings:
             try:
                 self.endings[0]()
-            except TemplateError as error:
+            except Exception as error:
                 failure = failure or error
             self.endings.popleft()
         if failure:

@@ -3,6 +3,7 @@ behind the creators' back, and a child in a function that has been traced alread
 
 import enum
 import functools
+import re
 import sys
 import weakref
 from typing import Any
@@ -43,6 +44,12 @@ def note_traced(template: HasStore, call: Call) -> None:
         called = _called_in.setdefault(graph, [])
         if (reference := weakref.ref(template)) not in called:
             called.append(reference)
+
+
+def is_in_a_live_graph(handle: tf.Tensor) -> bool:
+    """Whether a traced call of a template uses a resource. Graphs that only found out shapes do not count."""
+    graphs = [graph for graph in list(_called_in) if not re.search("^build$|scratch_graph", graph.name)]
+    return any(captured is handle for graph in graphs for captured in graph.external_captures)
 
 
 def _is_state(value: Any) -> bool:

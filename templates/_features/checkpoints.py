@@ -16,6 +16,7 @@ from .._state.entries import Entry, ObjectEntry, VariableEntry
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
 from . import origins
+from .idle import is_seed, refuse_to_lose
 from .tables import vocabularies_of
 
 _IDLE = "#idle"  # Starts the name of an empty node that lists the children which were only being carried along.
@@ -45,8 +46,7 @@ class Node(tf_checkpoints.Node):
 
     def children_to_write(self) -> dict[str, Any]:
         store = self._store
-        if not store.built:
-            store.waiting.refuse_to_lose(store.name, "checkpoint")
+        refuse_to_lose(store, "checkpoint", is_carried=True)
         children = self.children()
         for entry in store.objects:
             children.update(self.vocabularies(entry))
@@ -90,6 +90,8 @@ _binding = _Binding()
 class _Restore(Offer):
     """A checkpoint's values for the members that a template has yet to make."""
 
+    is_carried_along = True
+
     def __init__(self, store: Store, saved: tf_checkpoints.SavedNode) -> None:
         self._store, self._saved = store, saved
         # A parent that hands its child the values checks them too, and its advice serves the whole model.
@@ -100,12 +102,15 @@ class _Restore(Offer):
             idle for name in saved.names if name.startswith(_IDLE) for idle in json.loads(name[len(_IDLE) :])
         }
 
+    def idle_paths(self, waiting: Waiting) -> list[str]:
+        return list(self._saved.waiting_children())
+
     def note_waiting(self, path: str) -> None:
-        if path in self._names and (path in self._was_idle or _is_seed(path)):
+        if path in self._names and (path in self._was_idle or is_seed(path)):
             self._saved.set_aside(path)
 
     def may_lack(self, path: str) -> bool:
-        return _is_seed(path) and path not in self._names
+        return is_seed(path) and path not in self._names
 
     def idle_children(self, ours: dict[str, Any]) -> dict[str, Any]:
         """What a later call may still ask for, such as a head that has not been called since the restore."""
@@ -152,7 +157,7 @@ class _Restore(Offer):
         if self._origins and self._checks_origins:
             origins.check(self._store, self._origins, "{!r}, prefix={!r}".format(*self._saved.address()))
         ours, saved = (
-            [path for path in paths if not (_is_seed(path) or path.startswith("#"))]
+            [path for path in paths if not (is_seed(path) or path.startswith("#"))]
             for paths in (self._store.part(Node).children(), self._saved.names)
         )
         self._store.paths.check_numbering(self._store.name, ours, saved)
@@ -211,11 +216,6 @@ class _NamedRestore(Offer):
 
 def _misfit(store: Store, path: str, problem: str) -> Exception:
     return refusal(store.name, f"{path!r} was {problem}. Restore a checkpoint of this model.")
-
-
-def _is_seed(path: str) -> bool:
-    """Random state is optional on both sides: a model may have dropout only while it trains."""
-    return path.endswith("/seed_generator_state")
 
 
 def _trackables(entry: Entry) -> dict[str, Any]:

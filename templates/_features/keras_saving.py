@@ -16,21 +16,22 @@ from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer
 from . import origins
 from .hosting import Hosted
+from .idle import refuse_to_lose
 from .loading import load
-from .tables import tables_of, vocabularies_of
+from .tables import contents_in, tables_of, vocabularies_of
 
 _ORIGINS = "#origins"  # No percent-encoded path has a "#".
 _CONTENTS = "#contents:"
 
 
 def save_variables(store: Store, file: Any) -> None:
-    if not store.built:
-        store.waiting.refuse_to_lose(store.name, "file")
+    for member in store.family():
+        refuse_to_lose(member, "file")
     for path, entry in store.named().items():
         if entry not in store.part(Hosted).hosts_own:
             # HDF5 reads a slash as a group.
             file[urllib.parse.quote(path, safe="")] = entry.value.numpy()
-    for name, state in _contents(store, "", set()).items():
+    for name, state in contents_in(store, _contents_of).items():
         file[_CONTENTS + urllib.parse.quote(name, safe="")] = np.frombuffer(
             tf.compat.as_bytes(state.serialize()), np.uint8
         )
@@ -52,15 +53,6 @@ def load_variables(store: Store, file: Any) -> None:
         load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None, saved_origins=found)
     if contents:
         _Contents(contents).wait_in(store, "", set())
-
-
-def _contents(store: Store, folder: str, visited: set[Store]) -> dict[str, Any]:
-    """The vocabularies and tables of the `once` objects of a template and its children, by name."""
-    visited.add(store)
-    found = {folder + name: state for entry in store.objects for name, state in _contents_of(entry).items()}
-    for child, entry in store.live_children():
-        found.update({} if child in visited else _contents(child, entry.folder_under(folder), visited))
-    return found
 
 
 def _contents_of(entry: ObjectEntry) -> dict[str, Any]:

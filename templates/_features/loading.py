@@ -1,6 +1,7 @@
 """`Template.load`: gives variables their saved values, now or as calls make them."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,11 +10,13 @@ import tensorflow as tf
 from .._compat import tf_assignment, tf_graphs, tf_variables
 from .._errors import TemplateError, listing, refusal
 from .._state.entries import Entry, Spec, VariableEntry, spec_of
-from .._state.store import ChildEntry, Store
+from .._state.store import ChildEntry, HasStore, Store
 from .._state.waiting import Offer, Waiting
 from . import assigning
+from .idle import idle_paths, refuse_to_lose
 from .matching import LoadReport, Matching
 from .sources import is_tracing, under
+from .tables import vocabularies_in
 
 
 def load(
@@ -27,6 +30,8 @@ def load(
 ) -> LoadReport:
     if is_tracing():
         assigning.check_source(store, source)
+    if isinstance(source, HasStore) and not set(idle_paths(source._store)) <= set(idle_paths(store)):
+        refuse_to_lose(source._store, "load")
     matching = Matching(store, source, prefix, strict, is_optional, rename)
     if saved_origins:
         matching.saved.origins_in = lambda folder: under(folder, saved_origins)
@@ -115,6 +120,7 @@ class _Loading(Offer):
             self.matching.settle_prefix(entries)
             values = self._values_for(entries)
             self.matching.check(entries)
+            self._check_vocabularies()
         self._is_checked, self.has_refused, self._before = True, False, []
         for entry, value in values.items():
             self.give(entry, value, self._moment)
@@ -127,6 +133,24 @@ class _Loading(Offer):
             )
         if self._root.built:
             self.wait_in(self._root, "", set())
+
+    def _check_vocabularies(self) -> None:
+        """Embeddings mean nothing with another vocabulary, and `load` sets only variables."""
+        saved = under(self.matching.lookup.prefix, self.matching.saved.vocabularies)
+        ours = vocabularies_in(self._root) if saved and self.matching.strict else {}
+        if other := [name for name in ours if name in saved and json.loads(ours[name]) != json.loads(saved[name])]:
+            raise refusal(
+                self._root.name,
+                f"the source has other vocabularies, and load sets only variables:\n{listing(other)}\n"
+                "Adapt on the same data, use tf.train.Checkpoint.restore, or pass strict=False to keep these.",
+            )
+
+    def idle_paths(self, waiting: Waiting) -> list[str]:
+        # A TF1 checkpoint has optimizer slots under the same scope, which look like any other variable.
+        if waiting is not self._root.waiting or self.matching.saved.objects is None:
+            return []
+        named = self._root.named()
+        return [path for path in self.matching.report.unused if path not in named and self.moment_of(path)]
 
     def members_final(self, entries: Any) -> None:
         if self._root.built and not self._has_more_to_give():

@@ -12,6 +12,7 @@ from .._errors import TemplateError, listing, refusal
 from .._state.entries import Spec, VariableEntry
 from .._state.store import Store
 from . import origins, series
+from .idle import is_seed
 from .lookup import Lookup, whole_of
 from .renaming import Renaming
 from .sources import open_source, under
@@ -25,11 +26,6 @@ class LoadReport:
     missing: list[str] = dataclasses.field(default_factory=list)  # Paths that the source lacks.
     mismatched: list[str] = dataclasses.field(default_factory=list)  # Paths that it has in another shape or dtype.
     unused: list[str] = dataclasses.field(default_factory=list)  # Its keys under the prefix that are no path.
-
-
-def is_seed(path: str) -> bool:
-    """Keras's random state is no weight, and a layer such as `Dropout` may be made only in training."""
-    return path.endswith("seed_generator_state")
 
 
 class Matching:

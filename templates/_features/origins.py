@@ -13,6 +13,7 @@ from typing import Any
 from .._errors import listing, refusal
 from .._stack.syntax import function_around, guards_of
 from .._state.store import Store
+from .idle import is_seed
 from .origin_finding import Origin, Spot, Step, Survey, functions_in, series_of, steps_in
 
 # By path: plain data that says where in the code a variable was made. docs/saving.md has the format.
@@ -34,6 +35,7 @@ def describe(store: Store) -> Origins:
     return {
         path: [_FORMAT, automatic, [",".join(step) for step in steps], list(turns), address, age]
         for path, (automatic, steps, turns, address, age) in Survey(store).origins.items()
+        if not is_seed(path)
     }
 
 
@@ -280,6 +282,8 @@ def _advice(
         text += "None of the saved values seems to be for this code. Then leave out the load or restore.\n"
     elif moves != unmoved:
         text += f"To give each saved value to the variable that matches it, if there is one, write\n{load(moves)}\n"
+    if None in moves.values():
+        text += "If you have since named one of them, write that name in place of None.\n"
     text += f"If the names do stand for the same variables as before, write\n{load(unmoved)}\n"
     return text + "Give each a name of its own (name=...) to make it independent of order."
 

@@ -9,6 +9,7 @@ from .._errors import refusal
 from .._stack.reach import Reach, owned_by
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import ChildEntry, InnerEntry, Store
+from .idle import refuse_to_lose
 
 _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
 
@@ -19,8 +20,7 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         raise refusal(
             store.name, "the values of a v1 graph are in its session. Save them with tf.compat.v1.train.Saver."
         )
-    if not store.built:
-        store.waiting.refuse_to_lose(store.name, "copy")
+    refuse_to_lose(store, "copy")
     by_name, by_place = store.by_name.copy(), store.by_place.copy()
     made = (entry for entry in by_place.values() if isinstance(entry, InnerEntry) and not entry.is_kept)
     inner = {entry.value: number for number, entry in enumerate(made)}

@@ -13,6 +13,7 @@ from .._errors import refusal
 from .._state.entries import Spec
 from .._state.store import HasStore
 from . import files, origins
+from .tables import vocabularies_in
 
 
 @dataclasses.dataclass
@@ -25,6 +26,7 @@ class Saved:
     is_checkpoint: bool = False  # A checkpoint stays on disk and may have more; a mapping should have nothing unknown.
     objects: list[str] | None = None  # The folders that may be the template's. None if they go by its scope.
     specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # For telling objects apart.
+    vocabularies: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # As JSON, by path.
     origins_in: Callable[[str], origins.Origins] = lambda _: {}  # By path within a folder.
 
     @property
@@ -70,7 +72,7 @@ def _from_template(template_name: str, template: HasStore, is_wanted: Callable[[
             template_name, f"the template {store.name!r} has no values to load yet. Call it or build(...) it first."
         )
     saved = _from_mapping(template_name, {path: entry.value for path, entry in store.named().items()}, is_wanted)
-    found = origins.describe(store)
+    found, saved.vocabularies = origins.describe(store), vocabularies_in(store)
     return dataclasses.replace(saved, objects=[""], origins_in=lambda folder: under(folder, found))
 
 
@@ -117,6 +119,8 @@ def _from_checkpoint(template_name: str, path: str, prefix: str) -> Saved:
             contents = tf_object_graphs.read(reader.get_tensor(tf_object_graphs.KEY))
             saved.keys, saved.objects = contents.variables, contents.folders
             saved.specs = {key: Spec(shapes[name], dtypes[name]) for key, name in saved.keys.items()}
+            states = contents.python_states.items()
+            saved.vocabularies = {path: reader.get_tensor(key) for path, key in states if "/vocabulary_" in path}
             saved.origins_in = lambda folder: _origins_in(folder, contents.objects)
         for name in {name for key, name in saved.keys.items() if key.startswith(prefix)}:
             reader.get_tensor(name)

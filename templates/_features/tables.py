@@ -1,13 +1,18 @@
 """What a `once` object holds besides variables: the vocabularies that it has learnt, and its mutable tables."""
 
+import gc
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from .._engine.watching import is_in_a_live_graph
+from .._errors import TemplateError
 from .._stack.reach import owned_by
 from .._state.entries import ObjectEntry
+from .._state.store import Store
 
 _MUTABLE_TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 
@@ -21,11 +26,18 @@ class Vocabulary(tf.train.experimental.PythonState):
     def serialize(self) -> str:
         layer = self.layer
         weights = np.asarray(layer.idf_weights_const).tolist() if layer.output_mode == "tf_idf" else None
-        return json.dumps({"tokens": np.asarray(layer.get_vocabulary()).tolist(), "idf_weights": weights})
+        with tf.init_scope():
+            return json.dumps({"tokens": np.asarray(layer.get_vocabulary()).tolist(), "idf_weights": weights})
 
     def deserialize(self, string_value: Any) -> None:
         # Setting it makes a new table, which graphs that have been traced would not have.
         if (saved := json.loads(string_value)) != json.loads(self.serialize()):
+            gc.collect()  # A graph that is garbage does no harm.
+            if is_in_a_live_graph(self.layer.lookup_table.resource_handle):
+                raise TemplateError(
+                    f"The saved vocabulary of {self.layer.name!r} differs from the one that a tf.function has been "
+                    "traced with, and that function would go on using the old one. Restore before the first call."
+                )
             with tf.init_scope():
                 self.layer.set_vocabulary(saved["tokens"], idf_weights=saved["idf_weights"])
 
@@ -52,6 +64,20 @@ def vocabularies_of(entry: ObjectEntry) -> dict[str, Vocabulary]:
     layers = [item for item in owned_by(entry.value).everything() if _is_lookup_layer(item)]
     learnt = [layer for layer in layers if layer.input_vocabulary is None]
     return {f"{entry.path}/vocabulary_{index}": Vocabulary(layer) for index, layer in enumerate(learnt)}
+
+
+def contents_in(store: Store, of: Callable[[ObjectEntry], dict[str, Any]]) -> dict[str, Any]:
+    """What `of` finds in the `once` objects of a template and its children, by path."""
+    found, folders = {}, {store: ""}
+    for member in store.family():
+        found.update({folders[member] + name: item for entry in member.objects for name, item in of(entry).items()})
+        for child, entry in member.live_children():
+            folders.setdefault(child, entry.folder_under(folders[member]))
+    return found
+
+
+def vocabularies_in(store: Store) -> dict[str, str]:
+    return {name: vocabulary.serialize() for name, vocabulary in contents_in(store, vocabularies_of).items()}
 
 
 def tables_of(entry: ObjectEntry) -> dict[str, Table]:

@@ -21,7 +21,7 @@ _DATASETS = (tf.data.Dataset, tf.data.Iterator)
 
 
 def value_of(node: ast.AST | str, frame: FrameType) -> Any:
-    """The value of a name, a dotted name or a list of constants, without running any code. None if it cannot be had so."""
+    """The value of a name, a dotted name or a list of constants, without running any code. Else None."""
     if isinstance(node, ast.Attribute):
         return getattr(value_of(node.value, frame), "__dict__", {}).get(node.attr)
     if isinstance(node, (ast.List, ast.Tuple)) and all(isinstance(item, ast.Constant) for item in node.elts):

@@ -20,6 +20,8 @@ class Offer:
 
     has_refused = False  # A refused offer is kept for a retry of the first call, until another offer comes.
 
+    is_carried_along = False  # Whether a new checkpoint gets the values that still wait.
+
     def moment_of(self, path: str) -> int | None:
         """None if there is no value for the path."""
         raise NotImplementedError
@@ -53,6 +55,10 @@ class Offer:
 
     def has_values(self) -> bool:
         return True
+
+    def idle_paths(self, waiting: Waiting) -> list[str]:
+        """The paths for which it still has values, once the template is built."""
+        return []
 
     def replaces(self, earlier: Offer, is_same_folder: bool, is_built: bool) -> bool:
         """Whether an earlier offer has nothing left to give or to check."""

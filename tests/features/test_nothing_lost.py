@@ -1,5 +1,7 @@
 """What a template holds besides the variables in use reaches the next file too."""
 
+import copy
+
 import pytest
 import tensorflow as tf
 from support import KERAS_3, TF_VERSION, assert_close, both_modes, keras, v1
@@ -42,6 +44,27 @@ def test_an_idle_head_survives_any_number_of_restores(tmp_path, make):
     status.assert_consumed()
 
 
+@pytest.mark.parametrize("make", [heads_of_variables, heads_of_captured_templates])
+def test_what_cannot_take_an_idle_head_along_is_refused(tmp_path, make):
+    saved, restored, loaded, dropped = make(), make(), make(), make()
+    saved("a"), saved("b").assign(7.0)
+    path = tf.train.Checkpoint(m=saved).write(str(tmp_path / "both"))
+    tf.train.Checkpoint(m=restored).read(path).expect_partial()
+    loaded.load(path), dropped.load(path, rename={"b": None})
+    restored("a"), loaded("a"), dropped("a")
+    restore(make(), dropped, tmp_path).expect_partial()
+    for lose in (
+        lambda: copy.deepcopy(restored),
+        lambda: make().load(restored),
+        lambda: restore(make(), loaded, tmp_path),
+    ):
+        with pytest.raises(TemplateError, match="waiting for a call that uses them"):
+            lose()
+    loaded("b"), restored("b")
+    restore(again := make(), loaded, tmp_path).expect_partial()
+    assert float(again("b")) == float(copy.deepcopy(restored)("b")) == 7
+
+
 corpus = []
 
 
@@ -68,6 +91,22 @@ def test_an_adapted_vocabulary_in_a_checkpoint(tmp_path, mode, built):
     status = restore(model, saved, tmp_path)
     assert_close(mode(model)(WORDS), expected)
     status.assert_consumed()
+
+
+def test_a_vocabulary_that_cannot_be_replaced_is_refused(tmp_path):
+    model = template(lambda x: word_ids(x) + tf.Variable(0, dtype=tf.int64, name="v"))
+    saved = model.clone()
+    corpus[:] = "abc"
+    saved(WORDS)
+    corpus[:] = "azyx"
+    (traced := tf.function(model))(WORDS)
+    path = tf.train.Checkpoint(m=saved).write(str(tmp_path / "words"))
+    for source in (path, saved):
+        with pytest.raises(TemplateError, match="other vocabularies"):
+            model.load(source)
+    with pytest.raises(TemplateError, match="Restore before the first call"):
+        tf.train.Checkpoint(m=model).read(path)
+    assert_close(traced(WORDS), model(WORDS))
 
 
 @needs_keras_files

@@ -86,7 +86,7 @@ test_pickles.test_golden_pickle_of_format_2(eagerly)
 model, x, expected, renamed = pickle.load(open("p", "rb"))
 assert_close([model(x), model(x)], [expected] * 2)
 for _ in range(2):
-    with pytest.raises(ValueError, match="the pickle has 'own/w:0'"):
+    with pytest.raises(ValueError, match="the pickle has '.*own/w:0'"):
         renamed()
 """
 
