@@ -173,12 +173,8 @@ class Template(
                 `TemplateError`: here if the original has shown that, and otherwise when it is called. A captured
                 layer can only be shared.
 
-        >>> @template
-        ... def encoder():
-        ...     return tf.Variable(0.0)
-        >>> @template
-        ... def net():
-        ...     return encoder()
+        >>> encoder = template("encoder")(lambda: tf.Variable(0.0))
+        >>> net = make_template("net", lambda child: child(), child=encoder)
         >>> net.clone(share=False)() is net(), net.clone(share=True)() is net()
         (False, True)
         """

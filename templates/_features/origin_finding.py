@@ -450,7 +450,7 @@ def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...
     if issubclass(cls, (list, tuple)):
         return [((*route, [n]), part) for n, part in enumerate(item)] if len(item) < _LARGEST_CONTAINER else []
     if issubclass(cls, (dict, Mapping)):
-        is_plain = issubclass(cls, dict) or cls.__module__.startswith("tensorflow.")  # Others may read files.
+        is_plain = issubclass(cls, dict) or str(cls.__module__).startswith("tensorflow.")  # Others may read files.
         named = dict(item) if is_plain and len(item) < _LARGEST_CONTAINER else {}
     elif isinstance(wrapped := getattr(cls, "__wrapped__", None) and item.__wrapped__, dict):
         return _parts(route, wrapped)  # What a `tf.Module` makes of a dict.
@@ -461,7 +461,7 @@ def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...
 
 def _is_librarys(cls: type, attribute: str) -> bool:
     is_layer = issubclass(cls, tf.Module) or keras_layers.kind_of(cls)
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    file = getattr(sys.modules.get(str(cls.__module__)), "__file__", None) or ""
     return bool(is_layer and attribute.startswith("_")) or (
         file.startswith(sites.INSTALLED) and cls not in (types.SimpleNamespace, tf.Module)
     )

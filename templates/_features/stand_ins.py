@@ -31,6 +31,7 @@ from .values import Values
 IN_A_GRAPH = "through a traced graph, which has the original's variables. Call the tf.function, not a concrete function"
 _DIRECTLY = "by its variables, not by a call. Have it return what is needed of them"
 _IN_A_THREAD = "in another thread, which would get the original. Call it in the template's own thread"
+_BY_A_HIDDEN_WAY = "by a way that cannot be followed, such as globals(). Refer to it by name, or pass it as an argument"
 _OWN_CHILD = "Make it in the function, as in once(lambda: child.clone(share=False), 'child')"
 
 
@@ -126,6 +127,9 @@ class StandIns(Plugin):
             elif not any(each.is_from_once(child) for each in _calls()):
                 # It is newer than the walk, as the template of a method may be.
                 self.captures = Captures(self.function)
+                is_hidden = child not in self.captures.templates and not births.is_newer(child, call)
+                if is_hidden and not self.shares and child is not call.store:
+                    raise self.bypassed(call, child.name, _BY_A_HIDDEN_WAY)
             self._others.add(child)
         return self.captures.templates.get(child)
 

@@ -214,3 +214,13 @@ def test_a_shallow_copy_shares_variables_and_is_its_own_self(duplicate):
     model.variables[0].assign(7.0)
     assert (float(model()), float(other()), float(copy.copy(model.__call__)())) == (7.0, 14.0, 7.0)
     assert len(other.variables) == 1
+
+
+HIDDEN = template("hidden")(lambda: tf.Variable(0.0))
+
+
+def test_a_template_that_is_reached_by_a_hidden_way_is_not_shared_unasked():
+    net = template("net")(lambda: globals()["HIDDEN"]())
+    with pytest.raises(TemplateError, match="cannot be followed"):
+        net.clone(share=False)()
+    assert net.clone(share=True)() is net()
