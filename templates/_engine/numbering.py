@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 
 from .._compat.roles import Role
-from .._stack.frames import follow
+from .._stack.frames import Stack, follow
+from .._stack.loops import has_tensor_value
 from .._state.entries import Key, Place
 from .call import Call
 from .checks import loop_refusal
@@ -39,16 +40,18 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
             is_reused = bool(call.scope.given_reuse)
             if key.passes and not is_reused and is_in_tensor_loop(stack):
                 raise loop_refusal(call, f"the numbered scope {base!r}", frame)
-            taken = _taken_by_other_turns(call, key.place, is_reused)
+            taken = _taken_by_other_turns(call, key.place, stack, is_reused)
             chosen[key] = next(n for n in itertools.count() if n not in taken and not is_open(numbered(base, n)))
         number = chosen[key]
     return number
 
 
-def _taken_by_other_turns(call: Call, place: Place, is_reused: bool) -> set[int]:
+def _taken_by_other_turns(call: Call, place: Place, stack: Stack, is_reused: bool) -> set[int]:
     """Another line may share a scope by its number, as in TF1. A new turn or arm may not, since a trace would not."""
     is_arm = any(isinstance(turn, tuple) and turn[:1] == (ARM,) for turn in place.turns)
-    if not place.turns or (is_reused and not is_arm):
+    # AutoGraph makes arms of an `if` on a tensor.
+    is_arm = is_arm or any(has_tensor_value(test, frame) for frame, site in stack.steps for test in site.guards)
+    if not is_arm and (is_reused or not place.turns):
         return set()
     known = call.store.scope_numbers.copy().items()
     return {n for (other, _, _), n in known if other.folder == place.folder and (is_arm or other.sites == place.sites)}

@@ -158,19 +158,19 @@ class Loop:
     def is_over_tensors(self, frame: FrameType) -> bool:
         """Whether the number of turns is a tensor's, so that a trace would have a single turn."""
         if isinstance(self._node, ast.While):
-            return _has_tensor_value(self._node.test, frame)
+            return has_tensor_value(self._node.test, frame)
         items = self._items
         if isinstance(items, ast.Call) and last_name(items.func) in ("zip", "iter", "tqdm"):
             return any(isinstance(value_of(_root(part), frame), _DATASETS) for part in items.args)
         if items is None or self._method or isinstance(value_of(_root(items), frame), _DATASETS):
             return items is not None and not self._method
         if isinstance(items, ast.Call) and ast.unparse(items.func) == "range":
-            return isinstance(self._node, ast.For) and any(_has_tensor_value(part, frame) for part in items.args)
+            return isinstance(self._node, ast.For) and any(has_tensor_value(part, frame) for part in items.args)
         if isinstance(items, ast.Call):
             text = ast.unparse(items.func)
             is_tensor = text.startswith("tf.") and last_name(items.func) not in _SPLITTING
             return is_tensor and (not self._index or text.startswith("tf.data"))
-        return not self._index and _has_tensor_value(items, frame)
+        return not self._index and has_tensor_value(items, frame)
 
 
 def _names_in(target: ast.AST) -> list[ast.Name]:
@@ -184,15 +184,15 @@ def _root(node: ast.AST) -> ast.AST:
     return node
 
 
-def _has_tensor_value(node: ast.AST, frame: FrameType) -> bool:
+def has_tensor_value(node: ast.AST, frame: FrameType) -> bool:
     if isinstance(node, ast.Call):
         return ast.unparse(node.func).startswith("tf.") and not last_name(node.func).startswith(("is_", "exec"))
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
         return False
     if isinstance(node, (ast.Compare, ast.BinOp, ast.BoolOp, ast.UnaryOp)):
-        return any(_has_tensor_value(part, frame) for part in ast.iter_child_nodes(node))
+        return any(has_tensor_value(part, frame) for part in ast.iter_child_nodes(node))
     if isinstance(node, ast.Subscript):
-        return _has_tensor_value(node.value, frame)
+        return has_tensor_value(node.value, frame)
     return isinstance(value_of(node, frame), _TENSORS)
 
 

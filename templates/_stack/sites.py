@@ -12,7 +12,7 @@ import re
 import sysconfig
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -61,7 +61,7 @@ class Code:
         self.role = role_of(module, code.co_name)
         self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not module.startswith(_OURS)
         self.is_notable = bool(not self.is_library or self.role or self.is_method)
-        self.sites: dict[int, Site] = {}
+        self.sites: dict[Hashable, Site] = {}
         file = code.co_filename
         self.lines = [] if self.is_library else _remembered.get(file) or linecache.getlines(file, namespace)
         self._code = weakref.ref(code, functools.partial(known.pop, id(code)))
@@ -99,6 +99,10 @@ class Code:
         return twins[0]
 
     def site(self, frame: FrameType) -> Site:
+        # One conversion may serve equal functions in several files.
+        key = (frame.f_lasti, frame.f_globals.get("__file__")) if self.generated else frame.f_lasti
+        if key in self.sites:
+            return self.sites[key]
         op, nodes = self._running(frame)
         if len(nodes) > 1:
             return self._site_of(self._one_of(nodes, frame), frame)
@@ -108,20 +112,19 @@ class Code:
             digest = zlib.crc32(repr((code.co_code, code.co_names, getattr(op, "positions", None))).encode())
             site = Site(f"{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}", site.location, site.source)
         site.is_blind |= bool(self._index[0].on_line) and lacks_columns(op)
-        self.sites[frame.f_lasti] = site
+        self.sites[key] = site
         return site
 
     def _site_of(self, node: ast.AST | None, frame: FrameType) -> Site:
         source, file = self._index[0], frame.f_code.co_filename
         statement, is_lost = source.statement_at(frame.f_lineno), False
         if self.generated:
-            original = self.generated.code
-            written = parse("".join(describe(original, frame.f_globals).lines))
+            written, written_file = _source_of(self.generated.code, frame.f_globals)
             was_call = isinstance(node, ast.Call) and is_users_call(node)
             node = before_conversion(node, source, written, self.generated) if isinstance(node, ast.Call) else None
             origin = original_of(statement, written, self.generated) if statement else None
             statement = written.statement_at(vars(origin)["lineno"]) if origin else None
-            source, file, is_lost = written, original.co_filename, was_call and node is None
+            source, file, is_lost = written, written_file, was_call and node is None
         if isinstance(node, ast.Call):
             return Site(source.describe(node), f"{file}:{node.lineno}", source, node)
         statement = statement and source.statement_at(statement.lineno)
@@ -138,6 +141,19 @@ _remembered: dict[str, list[str]] = {}
 
 def describe(code: CodeType, namespace: dict[str, Any]) -> Code:
     return known.get(id(code)) or known.setdefault(id(code), Code(code, namespace))
+
+
+def _source_of(converted: CodeType, namespace: dict[str, Any]) -> tuple[Source, str]:
+    """The source of the running function. AutoGraph may have converted an equal one from another file."""
+    file = namespace.get("__file__")
+    if isinstance(file, str) and file != converted.co_filename:
+        source = parse("".join(_remembered.get(file) or linecache.getlines(file, namespace)))
+        around = (
+            outer for node in source.on_line.get(converted.co_firstlineno, ()) for outer in source.ancestors(node)
+        )
+        if any(getattr(node, "name", None) == converted.co_name for node in around):
+            return source, file
+    return parse("".join(describe(converted, namespace).lines)), converted.co_filename
 
 
 def remember_source(function: Any, in_a_call: bool) -> None:

@@ -173,6 +173,19 @@ def test_a_shorter_list_of_objects(mode, make):
         mode(from_anywhere)(1)
 
 
+def test_a_numbered_scope_in_the_other_arm_of_an_if_on_a_tensor():
+    def body(flag):
+        if flag:
+            return by_numbered_scope({"start": 2.0})
+        return by_numbered_scope({"start": 3.0})
+
+    eager, built = template(body), template(body)
+    eager(tf.constant(True)), built.build(tf.constant(True))
+    assert float(built(tf.constant(False))) == 3
+    with pytest.raises(TemplateError, match="is new"):
+        eager(tf.constant(False))
+
+
 def test_children_made_for_a_thread_pool_are_listed_in_order():
     @template
     def model():

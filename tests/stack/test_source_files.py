@@ -5,6 +5,8 @@ import sys
 import pytest
 from support import assert_close, both_modes, imported, python, traced
 
+from templates import template
+
 SOURCE = """import tensorflow as tf
 from templates import template
 
@@ -65,6 +67,14 @@ def test_equal_functions_in_two_files(tmp_path):
         model = model_in(tmp_path / f"{name}.py")
         model(True)
         assert_right(model)
+
+
+def test_equal_methods_of_other_classes_in_two_files(tmp_path):
+    text = "import tensorflow as tf\nclass {}:\n    def count(self):\n"
+    text += "        return tf.Variable(0, trainable=False).assign_add(1) + 0\n"
+    for name in ("One", "Two"):
+        model = template("model")(getattr(imported(tmp_path / f"{name}.py", text.format(name)), name)().count)
+        assert [int(model()), int(traced(model)())] == [1, 2]
 
 
 def test_under_a_debugger(tmp_path):
