@@ -20,7 +20,7 @@ from .call import Call, running
 from .checks import check_marks
 from .claims import claim
 from .passes import Repetition
-from .turns import Turns, count_pass
+from .turns import UNNAMED, Turns, count_pass
 
 
 class Label(NamedTuple):
@@ -94,7 +94,7 @@ class Asker:
 
     @property
     def is_named(self) -> bool:
-        return any(label.is_chosen for label in self.labels) if self.labels else bool(self.name)
+        return any(label.is_chosen for label in self.labels) if self.labels else self.name not in UNNAMED
 
 
 class Request(Asker):

@@ -16,6 +16,8 @@ from .call import Call
 from .passes import Repetition
 
 ARM = "arm"
+# What stands for the name of a variable, a construction and a `once` object that have none.
+UNNAMED = (None, "", "()", "once()")
 _ADVICE = (
     "Loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`. "
     "Or give each a name of its own, such as name=f'w{i}'."
@@ -137,7 +139,7 @@ def count_pass(call: Call, stack: Stack, folder: str, name: str | None) -> tuple
     """Counts a pass through a place that has no owners, and gives its key. The turns are None if they are plain."""
     read = None
     if stack.marks or (turns := plain_turns(stack.steps)) is None:
-        read = Turns(call, stack, is_named=name not in (None, "()", "once()"))
+        read = Turns(call, stack, is_named=name not in UNNAMED)
         repetitions = call.passes.repetitions(call.store, stack, read.found)
         place = Place(tuple(stack.sites), folder, name)
         place = place._replace(turns=read.for_place(place, repetitions))

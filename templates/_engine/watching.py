@@ -147,9 +147,7 @@ def look_for_hidden_children(call: Call) -> None:
     """At the end of a first call. It follows functions alone, and so stays out of the user's data."""
 
     def is_code(outer: Any, item: Any) -> bool:
-        return not issubclass(type(item), (type, HasStore, list, tuple, set)) and (
-            callable(item) or _is_link(outer, item)
-        )
+        return not issubclass(type(item), (HasStore, list, tuple, set)) and (callable(item) or _is_link(outer, item))
 
     functions = [item for item in Reach(call.roots[:1], within=is_code).everything() if tf_ops.is_function(item)]
     found = Reach([function.python_function for function in functions], within=is_code).everything()
