@@ -16,6 +16,14 @@ running_calls: dict[object, int] = {}
 _LONGEST_YOUNG_LIST = 10_000
 
 
+def _young_ids() -> Iterator[int]:
+    """Lazy, so that the caller lists them and reads them to the end in one step, which no thread can come between.
+
+    The list must not outlast that step: it has the tuples that are being filled, and Python then fails to resize them.
+    """
+    return map(id, itertools.chain.from_iterable(map(gc.get_objects, [0])))
+
+
 class _Register:
     """The order in which objects were made, by id, since the last collection that no call saw."""
 
@@ -23,9 +31,7 @@ class _Register:
         self._order: dict[int, int] = {}
 
     def _young_objects(self) -> Iterator[tuple[int, int]]:
-        # Lazy, so that `|=` lists and notes them in one step, which no other thread can come between.
-        objects = itertools.chain.from_iterable(map(gc.get_objects, [0]))
-        return zip(map(id, objects), iter(next_number, None), strict=False)
+        return zip(_young_ids(), iter(next_number, None), strict=False)
 
     def before_collection(self, phase: str, details: object) -> None:
         if phase == "start":
@@ -36,10 +42,10 @@ class _Register:
 
     def is_newer(self, item: object, than: object) -> bool:
         """Whether `item` was made after `than`. A call must have been running since then."""
-        young = gc.get_objects(0)
+        young = list(_young_ids())
         if len(young) > _LONGEST_YOUNG_LIST:
             gc.collect(0)  # None came by itself, as when a full buffer frees one object for each that it gains.
-        newest = next(filter({id(item), id(than)}.__contains__, map(id, reversed(young))), None)
+        newest = next(filter({id(item), id(than)}.__contains__, reversed(young)), None)
         return self._is_noted_later(item, than) if newest is None else newest == id(item)
 
     def newer_than(self, other: object) -> Callable[[object], bool]:

@@ -119,12 +119,13 @@ class Code:
         source, file = self._index[0], frame.f_code.co_filename
         statement, is_lost = source.statement_at(frame.f_lineno), False
         if self.generated:
-            written, written_file = _source_of(self.generated.code, frame.f_globals)
+            written = parse("".join(describe(self.generated.code, frame.f_globals).lines))
             was_call = isinstance(node, ast.Call) and is_users_call(node)
             node = before_conversion(node, source, written, self.generated) if isinstance(node, ast.Call) else None
             origin = original_of(statement, written, self.generated) if statement else None
             statement = written.statement_at(vars(origin)["lineno"]) if origin else None
-            source, file, is_lost = written, written_file, was_call and node is None
+            source, file, own = _own_copy(self.generated.code, written, frame.f_globals)
+            node, statement, is_lost = own.get(node, node), own.get(statement, statement), was_call and node is None
         if isinstance(node, ast.Call):
             return Site(source.describe(node), f"{file}:{node.lineno}", source, node)
         statement = statement and source.statement_at(statement.lineno)
@@ -143,17 +144,23 @@ def describe(code: CodeType, namespace: dict[str, Any]) -> Code:
     return known.get(id(code)) or known.setdefault(id(code), Code(code, namespace))
 
 
-def _source_of(converted: CodeType, namespace: dict[str, Any]) -> tuple[Source, str]:
-    """The source of the running function. AutoGraph may have converted an equal one from another file."""
+def _own_copy(
+    converted: CodeType, written: Source, namespace: dict[str, Any]
+) -> tuple[Source, str, dict[ast.AST | None, Any]]:
+    """The running function's source and file, if AutoGraph converted an equal one from another. With its nodes."""
     file = namespace.get("__file__")
     if isinstance(file, str) and file != converted.co_filename:
         source = parse("".join(_remembered.get(file) or linecache.getlines(file, namespace)))
-        around = (
-            outer for node in source.on_line.get(converted.co_firstlineno, ()) for outer in source.ancestors(node)
-        )
-        if any(getattr(node, "name", None) == converted.co_name for node in around):
-            return source, file
-    return parse("".join(describe(converted, namespace).lines)), converted.co_filename
+        theirs, ours = (_nodes_of(converted, each) for each in (written, source))
+        if ours and [*map(type, theirs)] == [*map(type, ours)]:
+            return source, file, dict(zip(theirs, ours, strict=True))
+    return written, converted.co_filename, {}
+
+
+def _nodes_of(code: CodeType, source: Source) -> list[ast.AST]:
+    around = (outer for node in source.on_line.get(code.co_firstlineno, ()) for outer in source.ancestors(node))
+    definition = next((node for node in around if getattr(node, "name", None) == code.co_name), None)
+    return list(ast.walk(definition)) if definition else []
 
 
 def remember_source(function: Any, in_a_call: bool) -> None:

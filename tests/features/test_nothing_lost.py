@@ -70,7 +70,8 @@ corpus = []
 
 def adapted():
     layer = keras.layers.StringLookup()
-    layer.adapt(corpus)
+    # Keras 2 refuses to adapt while a function is traced.
+    (layer.adapt if KERAS_3 else layer.set_vocabulary)(list(corpus))
     return layer
 
 

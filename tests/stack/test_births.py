@@ -1,6 +1,8 @@
 """Whether an object is newer than a call does not depend on when the garbage collector runs."""
 
 import gc
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,3 +103,29 @@ def test_inline_and_passed_layers_are_told_apart(collector, first, then):
     assert_close(first(model)(dense(2.0)), [1, 2])
     model.variables[0].assign([[5.0]])
     assert_close(then(model)(dense(3.0)), [5, 3])
+
+
+def test_another_thread_can_fill_a_tuple_meanwhile():
+    """Python fails to resize a tuple that anything else refers to, as a list of the young objects would."""
+    paused, asked = threading.Event(), threading.Event()
+
+    def items():
+        yield 1
+        paused.set()
+        asked.wait(5)
+
+    def let_the_other_finish(frame, event, argument):
+        if event == "c_return" and argument in (gc.get_objects, next):
+            asked.set()
+            future.exception()
+
+    with ThreadPoolExecutor() as pool:
+        gc.collect()
+        future = pool.submit(lambda: tuple(items()))
+        paused.wait()
+        try:
+            sys.setprofile(let_the_other_finish)
+            births.is_newer(paused, asked)
+        finally:
+            sys.setprofile(None)
+        assert future.result() == (1,)
