@@ -152,6 +152,14 @@ def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_deferred_initialize"
 
 
+def has_been_built(layer: Any, thread: int | None) -> bool:
+    """Whether a thread has finished building a layer. Keras 2 deletes `built` each time that it sets it."""
+    is_built, frame = getattr(layer, "built", False), sys._current_frames().get(thread or 0)
+    while frame and frame.f_code.co_name != "_maybe_build":
+        frame = frame.f_back
+    return bool(is_built and frame is None)
+
+
 def build_only_once(layer: Any) -> None:
     """Keras 3.16 checks `built` before we hear of the call, so a thread that we made wait would build again."""
     if build := getattr(type(layer), "_build_from_call_spec", None):

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._compat import keras_layers
 from .._stack.owners import kind_of
 from .._stack.reach import Reach
 from .call import Call
@@ -39,6 +40,15 @@ def claim(call: Call, token: Hashable, unless: Callable[[], bool] = bool) -> Non
 def release(token: Hashable) -> None:
     if _claimed_by.get(token) == threading.get_ident():
         del _claimed_by[token]
+
+
+def wait_until_built(call: Call, layer: Any) -> None:
+    """Lets one thread build a layer from outside. It says `built` a little before that thread is done with it."""
+    token, is_built = id(layer), getattr(layer, "built", True)
+    if (token in _claimed_by or not is_built) and call.is_outside(layer):
+        if not is_built:
+            keras_layers.build_only_once(layer)
+        claim(call, token, unless=lambda: keras_layers.has_been_built(layer, _claimed_by.get(token)))
 
 
 def claim_if_optimizers(call: Call, token: Hashable, roots: Iterable[Any]) -> None:

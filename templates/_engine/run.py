@@ -20,7 +20,7 @@ from . import constructions, first_call
 from .by_place import creator
 from .call import Call, Plugin, running
 from .children import list_from_thread, list_in_parent
-from .claims import claim
+from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
 from .recording import note_functions
 from .scopes import OpenedScopes
@@ -105,9 +105,7 @@ def _layer_called(layer: Any) -> None:
     """Hears of each Keras layer that builds or runs in a thread that has called a template."""
     if call := running.call:
         keras_layers.forget_cached_scopes(layer)
-        if not getattr(layer, "built", True) and call.is_outside(layer):
-            keras_layers.build_only_once(layer)
-            claim(call, id(layer), unless=lambda: layer.built)
+        wait_until_built(call, layer)
         if not call.has_keras_plugins:
             call.attach_keras_plugins()
         for plugin in call.plugins:

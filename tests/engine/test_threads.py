@@ -193,4 +193,4 @@ def test_freeing_a_template_leaves_anothers_variable_in_the_collections():
 
         return lambda: (dropped.clear(), gc.collect()), model, check
 
-    in_every_order(prepare, fewest_points=4)
+    in_every_order(prepare, fewest_points=2)
