@@ -153,9 +153,9 @@ def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
 
 
 def has_been_built(layer: Any, thread: int | None) -> bool:
-    """Whether a thread has finished building a layer. Keras 2 deletes `built` each time that it sets it."""
+    """Whether a thread has finished a layer's first call. Until then Keras 2 deletes attributes as it sets them."""
     is_built, frame = getattr(layer, "built", False), sys._current_frames().get(thread or 0)
-    while frame and frame.f_code.co_name != "_maybe_build":
+    while frame and not (frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is layer):
         frame = frame.f_back
     return bool(is_built and frame is None)
 
