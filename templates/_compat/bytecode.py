@@ -23,6 +23,15 @@ def is_call(instruction: dis.Instruction) -> bool:
     return instruction.opname.startswith(("CALL", "PRECALL")) and "INTRINSIC" not in instruction.opname
 
 
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    """Python 3.14 enters a `with` block by a call. That must not be a site, since places hold across versions."""
+    found = list(dis.get_instructions(code))
+    for index, before in enumerate(found[:-1], 1):
+        if (before.opname, before.argrepr) == ("LOAD_SPECIAL", "__enter__"):
+            found[index] = found[index]._replace(opname="BEFORE_WITH")
+    return found
+
+
 def is_inlined(node: ast.AST) -> bool:
     """Python 3.14 runs `tuple(generator)` and its kin as a loop, which has the position of the name."""
     is_builtin = getattr(getattr(node, "func", None), "id", "") in ("tuple", "list", "set", "frozenset", "all", "any")

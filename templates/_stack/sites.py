@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from .._compat import tf_tracing
-from .._compat.bytecode import is_call, lacks_columns
+from .._compat.bytecode import instructions_of, is_call, lacks_columns
 from .._compat.roles import KERAS_PACKAGES, role_of
 from .._errors import PACKAGE, TemplateError
 from .conversions import before_conversion, is_users_call, original_of
@@ -71,7 +71,7 @@ class Code:
         code = self._code()
         assert code is not None
         source = parse("".join(linecache.getlines(code.co_filename) if self.is_library else self.lines))
-        return source, list(dis.get_instructions(code)), source.locate(code)
+        return source, instructions_of(code), source.locate(code)
 
     def _running(self, frame: FrameType) -> tuple[dis.Instruction, list[ast.AST]]:
         _, instructions, nodes = self._index

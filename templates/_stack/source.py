@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import collections
-import dis
 import functools
 import gc
 import re
@@ -90,7 +89,9 @@ class Source:
         """
         if sys.version_info >= (3, 11):
             ends = [
-                (op, (at.end_lineno, at.end_col_offset)) for op in dis.get_instructions(code) if (at := op.positions)
+                (op, (at.end_lineno, at.end_col_offset))
+                for op in bytecode.instructions_of(code)
+                if (at := op.positions)
             ]
             found = ((op, self._ending_at[end]) for op, end in ends if end in self._ending_at)
             return {op.offset: [node] for op, node in found if bytecode.runs_call(op, node)}
