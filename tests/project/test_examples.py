@@ -122,6 +122,8 @@ def test_gpt2_from_a_folder(gpt2, run):
 def test_gpt2_keeps_no_second_copy_of_its_weights(monkeypatch):
     # So that the C library gives freed arrays back, and resident memory is what is in use.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    # On processors for which TensorFlow turns oneDNN on, its allocator keeps what has been freed.
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
     printed = python(
         "-c",
         "import gc, psutil, tensorflow as tf, gpt2\n"
