@@ -16,7 +16,6 @@ from ._compat.tf_tracing import unconverted
 from ._engine.call import running
 from ._engine.run import WATCHER, run
 from ._features.losses import LatestLosses, replace_latest
-from ._features.values import Values
 from ._state.store import Store
 from ._template import Template
 
@@ -55,7 +54,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_general"]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         device, parent = tf_graphs.plain_eager_device(), running.call
         # Other values or another template may take the place of what its graphs have.
-        if parent and any(isinstance(each, Values) or each.stand_in_for(self._store) for each in parent.plugins):
+        if parent and any(each.needs_python or each.stand_in_for(self._store) for each in parent.plugins):
             return run(self, self._func, args, kwargs)
         if device is None:
             if tf.config.functions_run_eagerly() or not (self._uses_xla or tf_graphs.executing_eagerly()):

@@ -29,6 +29,7 @@ class Plugin:
     """
 
     is_inherited = False  # Whether it also joins the calls of the templates that this call calls.
+    needs_python = False  # Whether compiled children must run their functions, and not their graphs.
 
     def start(self, call: Call) -> None:
         """Called as it joins the call."""
@@ -49,7 +50,7 @@ class Plugin:
     def succeeded(self, call: Call) -> None:
         """Called when the function has returned, while the call is still the running one."""
 
-    def returned(self, call: Call, template: Any) -> None:
+    def returned(self, call: Call, template: Any, result: Any) -> None:
         """Called after that, in the caller's context."""
 
 

@@ -81,7 +81,7 @@ def run(
         call.frame = call.parts = None
         del running_calls[call]
     for joined in call.plugins:
-        joined.returned(call, template)
+        joined.returned(call, template, result)
     return result
 
 

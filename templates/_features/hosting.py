@@ -55,7 +55,7 @@ class _Hosting(Plugin):
         if (host := host_of(call)) is not None and not host.trainable:
             call.part(_Frozen)
 
-    def returned(self, call: Call, template: Any) -> None:
+    def returned(self, call: Call, template: Any, result: Any) -> None:
         if (host := host_of(call)) is not None:
             _join(host, template)
         elif call.is_first and keras_layers.is_layer(call.instance):

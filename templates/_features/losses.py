@@ -68,7 +68,7 @@ class _Gathering(Plugin):
         if found and call.parent and not call.is_threads_first:
             call.parent.part(_Gathering).add(self._terms)
 
-    def returned(self, call: Call, template: Any) -> None:
+    def returned(self, call: Call, template: Any, result: Any) -> None:
         for loss in self._terms if self._terms and host_of(call) is not None else ():
             call.layer.add_loss(loss)
 

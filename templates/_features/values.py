@@ -22,7 +22,7 @@ from .._state.store import Store
 class Values(Plugin):
     """Hands out the given values during one call, also in the templates that it calls."""
 
-    is_inherited = True
+    is_inherited = needs_python = True
 
     def __init__(self, values: dict[int, Any]) -> None:
         self._values = values  # By the id of the variable.
