@@ -1,4 +1,4 @@
-"""`get_variable`, `once` and `scratch`, which a template's body calls."""
+"""`get_variable`, `once`, `scope` and `scratch`, which a template's body calls."""
 
 import contextlib
 import sys
@@ -12,6 +12,7 @@ from ._compat.tf_tracing import unconverted
 from ._engine.by_name import replay
 from ._engine.call import Call, Mode, current_call, running
 from ._engine.once import keep
+from ._engine.scopes import NamedScope
 from ._errors import TemplateError
 
 T = TypeVar("T")
@@ -39,13 +40,13 @@ def get_variable(
     [1.0, 1.0]
     """
     call = running.call or current_call("get_variable")
-    scope = call.scopes[SCOPE]
-    variable = replay(call, scope, name, shape, dtype, initializer, None, sys._getframe(1))
+    current = call.scopes[SCOPE]
+    variable = replay(call, current, name, shape, dtype, initializer, None, sys._getframe(1))
     if variable is not None:
         return variable
     if not isinstance(name, str):
         raise call.refuse(f"a variable's name must be a string, as in get_variable('w', [3]); got {name!r}.")
-    return scope.get_variable(
+    return current.get_variable(
         None, name, shape, dtype, initializer, regularizer, None, trainable, constraint=constraint
     )
 
@@ -71,6 +72,31 @@ def once(factory: Callable[[], T], name: str | None = None) -> T:
             f"got {factory!r} and {name!r}."
         )
     return keep(call, factory, name, sys._getframe(1))
+
+
+@unconverted
+def scope(name: str) -> contextlib.AbstractContextManager[None]:
+    """A context that puts `name/` before the path of every variable, layer, child and `once` object made in it.
+
+    In a graph it names their ops too. It gives the same paths as `tf.compat.v1.variable_scope(name)`, and either
+    may be used inside the other. Entering a name again leads to the same folder.
+
+    >>> @template
+    ... def stack(x):
+    ...     for i in range(2):
+    ...         with scope(f"block_{i}"):
+    ...             x += get_variable("bias", [])
+    ...     return x
+    >>> _ = stack(0.0)
+    >>> list(stack.named_variables)
+    ['block_0/bias', 'block_1/bias']
+    """
+    call = running.call or current_call("scope")
+    if not (isinstance(name, str) and name) or ("/" in name and "" in name.split("/")):
+        raise call.refuse(
+            f"a scope's name must be a string with no empty part, as in scope(f'block_{{i}}'); got {name!r}."
+        )
+    return NamedScope(name)
 
 
 @unconverted

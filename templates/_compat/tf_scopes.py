@@ -46,6 +46,15 @@ class ScopeBase(variable_scope.VariableScope):
         scope.__dict__ = self.__dict__.copy()
         return scope
 
+    def below(self: S, name: str, name_scope: str | None) -> S:
+        """The scope that `variable_scope(name)` would open in this one."""
+        scope = object.__new__(type(self))
+        scope.__dict__ = self.__dict__.copy()
+        scope._name = full_name = self.prefix + name
+        scope.prefix, scope.folder = f"{full_name}/", f"{self.folder}{name}/"
+        scope._name_scope = name_scope or scope.prefix
+        return scope
+
     def settings(self, *names: str) -> dict[str, Any]:
         return {name: vars(self)[f"_{name}"] for name in names}
 
@@ -84,6 +93,12 @@ class ScopeCounts(dict[str, int]):
         self[name] = 1
         self._trail.append(name)
 
+    def close_under(self, prefix: str) -> None:
+        """Only the scopes that were opened last can be under the one that closes, so this takes linear time."""
+        trail = self._trail
+        while trail and trail[-1].startswith(prefix):
+            self[trail.pop()] = 0
+
     def __contains__(self, name: object) -> bool:
         # Only the `variable_scope` statement still has `reuse` as the user gave it.
         opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals.get("self")
@@ -98,10 +113,9 @@ class ScopeCounts(dict[str, int]):
         return super().__contains__(name)
 
     def __iter__(self) -> Iterator[str]:
-        """Only the scopes under the one that closes: looking at all would take quadratic time."""
-        prefix = variable_scope.get_variable_scope().prefix
-        while self._trail and self._trail[-1].startswith(prefix):
-            yield self._trail.pop()
+        """TensorFlow would look at every name as a scope closes, to reset those under it."""
+        self.close_under(variable_scope.get_variable_scope().prefix)
+        return iter(())
 
     def __copy__(self) -> "ScopeCounts":
         copy = type(self)(self.items())

@@ -63,7 +63,8 @@ def check_new(call: Call, what: str, where: str, is_named: bool, clash: str | No
         raise call.refuse(
             f"{what} at {where} is new, but {first} has made {clash!r} already: that is one name at two places, or in "
             f"two turns of a loop. To share it, write once(lambda: ..., {clash.rpartition('/')[2]!r}) at each. "
-            "For two, give each a name of its own, and make both in the first call or pass allow_new=True."
+            "For two, give each a name or a scope(...) of its own, and make both in the first call or pass "
+            "allow_new=True."
         )
     if store.allow_new:
         raise call.refuse(

@@ -14,11 +14,12 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import tf_graphs, tf_scopes
+from .._compat.tf_graphs import SCOPE, SCOPE_COUNTS, executing_eagerly
 from .._errors import refusal
 from .._state.published import Names
 from .._state.store import Store
 from .by_name import NamedRequests, replay
-from .call import Call, running
+from .call import Call, current_call, running
 from .numbering import number_for, numbered
 
 # Eager templates have no graph in which a second use of a `unique_name_` would collide.
@@ -31,6 +32,7 @@ class Scope(tf_scopes.ScopeBase):
 
     names: Names  # The tables that its variables' names are in.
     store: weakref.ref[Store]  # Its template's.
+    entered_from: tuple["Scope", Any]  # If `scope` opened it: the scope before it, and its name scope in a graph.
 
     def get_variable(
         self,
@@ -99,6 +101,35 @@ class Scope(tf_scopes.ScopeBase):
         scope.folder = scope.prefix.removeprefix(store.scope.prefix if store.has_scope else scope.prefix)
         scope.names, scope.store = names, weakref.ref(store)
         return scope
+
+
+class NamedScope:
+    """The context that `scope` returns. What it must undo is kept on the scope, so it can be entered again."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        scopes = (running.call or current_call("scope")).scopes
+        outer = scopes[SCOPE]
+        ops = None if executing_eagerly() else tf.name_scope(_name_for_ops(self._name))
+        inner = scopes[SCOPE] = outer.below(self._name, ops and ops.__enter__())
+        inner.entered_from = outer, ops
+        scopes[SCOPE_COUNTS].note_opened(outer.prefix + self._name)
+
+    def __exit__(self, *_: object) -> None:
+        scopes = (running.call or current_call("scope")).scopes
+        inner = scopes[SCOPE]
+        scopes[SCOPE], ops = inner.entered_from
+        scopes[SCOPE_COUNTS].close_under(inner.prefix)
+        if ops:
+            ops.__exit__(None, None, None)
+
+
+def _name_for_ops(name: str) -> str:
+    return tf_graphs.op_name(name).rstrip("/") or "scope"
 
 
 def open_scope(store: Store, name: str | None = None) -> None:

@@ -10,7 +10,18 @@ from typing import Any
 from .._compat.roles import Role, arm_of
 from .._stack.frames import Stack, Step, new_tuple
 from .._stack.loops import Loop
-from .._stack.syntax import arguments_for, bindings_in, mentions_random, own_nodes, parameters_of, stores_of
+from .._stack.sites import Site
+from .._stack.syntax import (
+    Function,
+    arguments_for,
+    bindings_in,
+    computed_from,
+    last_name,
+    mentions_random,
+    own_nodes,
+    parameters_of,
+    stores_of,
+)
 from .._state.entries import Key, Place
 from .call import Call
 from .passes import Repetition
@@ -19,8 +30,8 @@ ARM = "arm"
 # What stands for the name of a variable, a construction and a `once` object that have none.
 UNNAMED = (None, "", "()", "once()")
 _ADVICE = (
-    "Loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`. "
-    "Or give each a name of its own, such as name=f'w{i}'."
+    "Put each turn in a scope of its own, as in `with scope(item.name):`, or give each variable a name of its own. "
+    "Or loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`."
 )
 
 
@@ -81,8 +92,9 @@ class Turns:
         if loop.range_name and turn is not None:
             self.found.append((depth, turn))
             return True
-        is_random = not (self._is_named or loop.is_numbered) and any(map(mentions_random, guards))
-        positions = loop.positions(frame, may_skip and not self._is_named) if turn is None or is_random else ()
+        is_named = self._is_named or (may_skip and loop in self._named_by_scopes)
+        is_random = not (is_named or loop.is_numbered) and any(map(mentions_random, guards))
+        positions = loop.positions(frame, may_skip and not is_named) if turn is None or is_random else ()
         if is_random and (len(positions) > 1 or (turn is None and not positions)):
             raise self._call.refuse(
                 f"{self._call.where(sys._getframe())} is in a loop that skips turns at random, and its "
@@ -96,6 +108,11 @@ class Turns:
         if turn is not None:
             self.found.append((depth, turn))
         return turn is not None
+
+    @functools.cached_property
+    def _named_by_scopes(self) -> set[Loop]:
+        sites = tuple(step.site for step in self._stack.steps)
+        return _loops_that_name_a_scope(sites) if self._call.frame and self._call.scope.folder else set()
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -172,8 +189,7 @@ def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
             break
         names |= {part.id for part in parts if isinstance(part, ast.Name)}
         for loop in step.site.loops:
-            stored = (target for node in (loop.whole, *own_nodes(loop.whole)) for target, _ in stores_of(node))
-            if names & {getattr(part, "id", None) for target in stored for part in ast.walk(target)}:
+            if names & _names_set_by(loop):
                 return shared
             shared.add(loop)
         parameters = names.intersection(parameters_of(step.site.function))
@@ -183,6 +199,34 @@ def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
         wanted = [node for name in parameters for node in arguments_for(call, step.site.function, name)]
         names -= parameters
     return shared
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_that_name_a_scope(sites: tuple[Site, ...]) -> set[Loop]:
+    """The loops whose turns each compute the name of a `scope` that is open around the request."""
+    named: set[Loop] = set()
+    wanted: list[tuple[Function, str]] = []  # The parameters that a scope's name is computed from.
+    for site in sites:
+        around = site.source.ancestors(site.node) if site.node else ()
+        contexts = [item.context_expr for node in around if isinstance(node, ast.With) for item in node.items]
+        sources: list[ast.AST] = [
+            node for node in contexts if isinstance(node, ast.Call) and last_name(node.func) == "scope"
+        ]
+        if isinstance(site.node, ast.Call):
+            sources += [node for function, name in wanted for node in arguments_for(site.node, function, name)]
+        nodes, parameters = computed_from(site.source, sources)
+        for loop in site.loops:
+            inside = (node for node in nodes if loop.whole in site.source.ancestors(node))
+            if {getattr(node, "id", "") for node in inside} & (_names_set_by(loop) | {"next"}):
+                named.add(loop)
+        wanted = list(parameters)
+    return named
+
+
+@functools.lru_cache(maxsize=256)
+def _names_set_by(loop: Loop) -> set[str]:
+    stored = (target for node in (loop.whole, *own_nodes(loop.whole)) for target, _ in stores_of(node))
+    return {part.id for target in stored for part in ast.walk(target) if isinstance(part, ast.Name)}
 
 
 def is_in_tensor_loop(stack: Stack) -> bool:
