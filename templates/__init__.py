@@ -7,7 +7,7 @@ with _versions.explaining_moved_names():
     from ._cells import wrap_cell
     from ._decorators import make_template, template
     from ._errors import TemplateError
-    from ._inside import get_variable, once, scratch
+    from ._inside import get_variable, once, scope, scratch
     from ._layers import as_layer
     from ._template import Template
 
@@ -18,6 +18,7 @@ __all__ = [
     "get_variable",
     "make_template",
     "once",
+    "scope",
     "scratch",
     "template",
     "wrap_cell",

@@ -106,6 +106,8 @@ class Template(
         """The scope of the template's variables; None until the first call opens it."""
         return self._store.scope if self._store.has_scope else None
 
+    var_scope = variable_scope  # Its older name on TensorFlow's template.
+
     @property
     def variable_scope_name(self) -> str | None:
         """The name of `variable_scope` with a slash, such as "dense/"."""
