@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
 import tensorflow as tf
 
-from ._compat import keras_layers, keras_state
+from ._compat import keras_hosts, keras_layers, keras_rnns, keras_state, tf_tracing
 from ._compat.tf_tracing import unconverted
+from ._engine.adoption import adopt
+from ._engine.call import Call, Mode, Plugin, running
 from ._engine.run import WATCHER, run
 from ._errors import refusal
-from ._features.adoption import adopt
+from ._features import hosting
 from ._features.cloning import fresh_twin
+from ._state.entries import VariableEntry
+from ._state.store import Store
 from ._template import Template, check_arguments
 
 
@@ -36,30 +41,60 @@ def wrap_cell(cell: Any, name: str | None = None, *, state_size: Any = None, out
     return wrapped
 
 
-class Cell(Template[..., Any], hidden=["_sizes"]):
+class Cell(Template[..., Any], hidden=["_sizes", "_output"]):
     """What `wrap_cell` returns. It has the sizes and initial state of a cell, and passes on other attributes."""
 
     _COPIED = ("_sizes",)
     _func: Any
     _sizes: tuple[Any, Any] = (None, None)
+    _is_output_size_guessed = False  # Whether someone has been told that the output is like the first state.
+    _output: Any = None  # The shape of the latest output, without the batch.
 
     def __call__(self, /, inputs: Any, states: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._store.built:
             adopt(self._store, self._func)
         has_dropout = getattr(self._func, "dropout", 0) or getattr(self._func, "recurrent_dropout", 0)
-        if has_dropout and getattr(keras_state.watch_layers(WATCHER), "cell", None) is self:
+        layer = keras_state.watch_layers(WATCHER)
+        if has_dropout and getattr(layer, "cell", None) is self:
             raise refusal(
                 self.name,
                 "keras.layers.RNN renews dropout masks only in cells of its own. Give it the Keras cell itself.",
             )
-        if not keras_layers.kind_of(type(self._func)):
-            kwargs = {**keras_state.training_argument(self._func), **kwargs}
-            size = self._sizes[0]
-            if size is not None and not tf.nest.is_nested(size) and tf.nest.is_nested(states):
-                # `keras.layers.RNN` passes a list even of one state.
-                output, state = run(self, self._func, (inputs, *states, *args), kwargs)
-                return output, type(states)([state]) if type(states) in (list, tuple) else [state]
-        return run(self, self._func, (inputs, states, *args), kwargs)
+        if keras_layers.kind_of(type(self._func)):
+            return self._step((inputs, states, *args), kwargs, None)
+        kwargs, size = {**keras_state.training_argument(self._func), **kwargs}, self._sizes[0]
+        is_mixed = _runs_cells(layer) and layer.compute_dtype != layer.dtype
+        plugin = self._store.part(_Autocast) if is_mixed else None
+        if size is not None and not tf.nest.is_nested(size) and tf.nest.is_nested(states):
+            # `keras.layers.RNN` passes a list even of one state.
+            output, state = self._step((inputs, *states, *args), kwargs, plugin)
+            return output, type(states)([state]) if type(states) in (list, tuple) else [state]
+        return self._step((inputs, states, *args), kwargs, plugin)
+
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any], plugin: Plugin | None) -> Any:
+        result = run(self, self._func, args, kwargs, plugin)
+        if self._own_output_size() is None and isinstance(result, (tuple, list)) and isinstance(result[0], tf.Tensor):
+            self.__dict__["_output"] = result[0].shape[1:]
+            if self._is_output_size_guessed:
+                self._guess_output_size()
+        return result
+
+    def build_as_cell(self, build: keras_rnns.Build) -> None:
+        """Makes the variables as a Keras layer around the cell is built, which has not traced a call by then."""
+        hosting.lend(build.layer, self)
+        if self.built or build.is_called_next or (running.call and running.call.mode is not Mode.KEEP):
+            return
+        dtype = tf.as_dtype(build.input_dtype or "float32")
+        inputs = tf.TensorSpec(build.step_shape, build.layer.compute_dtype if dtype.is_floating else dtype)
+        options = {"training": False} if "training" in inspect.signature(self._func).parameters else {}
+
+        def step(args: tuple[Any, ...], _: Any) -> None:
+            state = self.get_initial_state(batch_size=build.step_shape[0] or tf.shape(args[0])[0])
+            self(args[0], list(state) if tf.nest.is_nested(state) else [state], **options)
+
+        # If the dtype was a guess, a failure says nothing, and the first real call builds the cell.
+        with contextlib.nullcontext() if build.input_dtype else contextlib.suppress(Exception):
+            tf_tracing.trace_once(step, (inputs,), {})
 
     call = __call__
 
@@ -73,7 +108,9 @@ class Cell(Template[..., Any], hidden=["_sizes"]):
 
     @property
     def compute_dtype(self) -> Any:
-        return getattr(self._func, "compute_dtype", tf.keras.backend.floatx())
+        layer = keras_state.watch_layers(WATCHER)
+        around = layer if _runs_cells(layer) else tf.keras.mixed_precision.global_policy()
+        return getattr(self._func, "compute_dtype", None) or around.compute_dtype or tf.keras.backend.floatx()
 
     @property
     def state_size(self) -> Any:
@@ -87,15 +124,31 @@ class Cell(Template[..., Any], hidden=["_sizes"]):
 
     @property
     def output_size(self) -> Any:
-        sizes = (self._sizes[1], getattr(self._func, "output_size", None))
-        # As in Keras, the output is like the first state unless the cell says otherwise.
-        return next((size for size in sizes if size is not None), None) or tf.nest.flatten(self.state_size)[0]
+        return self._own_output_size() or self._guess_output_size()
+
+    def _own_output_size(self) -> Any:
+        return getattr(self._func, "output_size", None) if self._sizes[1] is None else self._sizes[1]
+
+    def _guess_output_size(self) -> Any:
+        """As in Keras, the output is like the first state unless the cell says otherwise."""
+        size = tf.nest.flatten(self.state_size)[0]
+        self.__dict__["_is_output_size_guessed"] = True
+        if self._output is not None and not self._output.is_compatible_with(tf.TensorShape(size)):
+            actual = self._output[0] if self._output.rank == 1 else f"tf.TensorShape({self._output.as_list()})"
+            raise refusal(
+                self.name,
+                f"without output_size it is taken to be that of the first state, {size}, but the cell's output has "
+                f"the size {actual}. Pass output_size={actual} to wrap_cell.",
+            )
+        return size
 
     def get_initial_state(self, inputs: Any = None, batch_size: Any = None, dtype: Any = None) -> Any:
         """The cell's own initial state, by whichever method it has; zeros if it has none."""
         if batch_size is None and inputs is not None:
             batch_size = tf.shape(tf.nest.flatten(inputs)[0])[0]
-        dtype = dtype or (tf.float32 if inputs is None else tf.nest.flatten(inputs)[0].dtype)
+        if dtype is None and inputs is None:
+            dtype = self.compute_dtype if _runs_cells(keras_state.watch_layers(WATCHER)) else tf.float32
+        dtype = tf.as_dtype(dtype or tf.nest.flatten(inputs)[0].dtype)
         if own := getattr(self._func, "get_initial_state", None) or getattr(self._func, "zero_state", None):
             takes_dtype = "dtype" in inspect.signature(own).parameters
             return own(batch_size=batch_size, **({"dtype": dtype} if takes_dtype else {}))
@@ -124,3 +177,24 @@ class Cell(Template[..., Any], hidden=["_sizes"]):
                 "cell with once(lambda: ...). To share them, write clone(share=True).",
             )
         return super().clone(share=share)
+
+
+def _runs_cells(layer: Any) -> bool:
+    return hasattr(layer, "cell") or hasattr(layer, "cells")
+
+
+class _Autocast(Plugin):
+    """Under a recurrent layer with mixed precision, a function's own variables read as a Keras cell's weights do."""
+
+    is_inherited = needs_python = True
+
+    def __init__(self, store: Store) -> None:
+        self._weights: dict[VariableEntry, Any] = {}
+
+    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        is_own = value is entry.value and not entry.folders and keras_state.watch_layers(WATCHER) is call.layer
+        if not (is_own and _runs_cells(call.layer) and value.dtype == call.layer.dtype and keras_hosts.can_wrap(value)):
+            return value
+        if entry not in self._weights:
+            self._weights[entry] = keras_hosts.autocast(call.layer, value, entry.path)
+        return self._weights[entry]

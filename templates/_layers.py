@@ -12,6 +12,7 @@ from ._compat import keras_layers
 from ._compat.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
+from ._features import hosting, symbolic
 from ._template import Template
 
 keras = tf.keras
@@ -35,6 +36,9 @@ def as_layer(template: Template[..., Any]) -> Any:
     return TemplateLayer(template, name=keras_layers.unique_layer_name(keras, template.name))
 
 
+symbolic.LAYER_MAKERS.append(as_layer)
+
+
 @_register
 class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
     """What `as_layer` returns."""
@@ -43,6 +47,9 @@ class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
         # The function sees its inputs as they are, as it does outside Keras.
         super().__init__(**{"autocast": False, **options})
         self.template = template
+        hosting.lend(self, template)
+        if not self.trainable:
+            template.trainable = False
         parameters = inspect.signature(template).parameters
         self.supports_masking = "mask" in parameters
         self._accepted = frozenset({"training", "mask"} & set(parameters))

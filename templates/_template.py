@@ -17,22 +17,23 @@ from ._engine.call import running
 from ._engine.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._features import checkpoints, cloning, keras_saving, loading, summary, values
+from ._features import checkpoints, cloning, freezing, keras_saving, loading, summary, values
+from ._features.children import Inner, ModuleView, children_of
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
 from ._features.origin_finding import Captures
+from ._features.symbolic import call_as_layer, has_keras_input
 from ._stack.sites import remember_source
-from ._state.store import HasStore, ModuleView, Store
+from ._state.store import HasStore, Store
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
+_HIDDEN = ["_func", "_store", "_shares_with", "_layer"]  # From a parent `tf.Module`.
 
 
-class Template(
-    tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P, R], hidden=["_func", "_store", "_shares_with"]
-):
+class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P, R], hidden=_HIDDEN):
     """A function that makes its variables on the first call, and gets them back on every other.
 
     Make one with `template` or `make_template`, and call it as you would the function. It is a `tf.Module`, so
@@ -44,6 +45,7 @@ class Template(
     _func: Callable[P, R]
     _method: tuple[Any, int]  # For a decorated method: its function, and the id of its instance.
     _shares_with: Template[..., Any]  # For a shallow copy: the template whose store it has.
+    _layer: Any  # Its `as_layer`, once it has been called on a `keras.Input`.
 
     def __init__(
         self,
@@ -61,8 +63,13 @@ class Template(
         self._attach(tf_tracing.with_own_traces(func), store_for(store, instance))
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
-        self._start_module(store.name, ModuleView(store))
+        self._bind(func, store)
         store.part(Captures).set_template(self)
+        if store.is_inner:
+            store.part(Inner).note_function(func)
+
+    def _bind(self, func: Callable[P, R], store: Store) -> None:
+        self._start_module(store.name, ModuleView(store, _stand_in))
         # Not as attributes, since `tf.Module` would track the function.
         self.__dict__.update(
             _func=func, _store=store, __name__=getattr(func, "__name__", store.name), __doc__=func.__doc__
@@ -70,6 +77,8 @@ class Template(
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls the function, with the variables that its first call made."""
+        if has_keras_input(args) or (kwargs and has_keras_input(kwargs.values())):
+            return call_as_layer(self, args, kwargs)
         return run(self, self._func, args, kwargs)
 
     if TYPE_CHECKING:
@@ -120,6 +129,27 @@ class Template(
         return {path: entry.value for path, entry in self._store.named().items()}
 
     @property
+    def children(self) -> dict[str, Template[..., Any]]:
+        """Each template that this one calls, at any depth, by its path, such as "block_1/attention"."""
+        return children_of(self._store, _stand_in)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether its variables are trained. As on a Keras layer, setting it sets it for all children and layers.
+
+        >>> shift = template("shift")(lambda x: x + get_variable("bias", []))
+        >>> shift.build(0.0)
+        >>> shift.trainable = False
+        >>> len(shift.trainable_variables), len(shift.non_trainable_variables)
+        (0, 1)
+        """
+        return not self._store.is_frozen
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        freezing.set_trainable(self._store, bool(trainable))
+
+    @property
     def variables(self) -> list[tf.Variable]:
         """The variables of this template and of those that it calls, in order of creation, with local ones last."""
         return self.global_variables + self.local_variables
@@ -136,14 +166,16 @@ class Template(
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
-        """The variables to give an optimizer. Those of frozen layers are left out."""
-        return [entry.value for entry in self._store.named().values() if entry.settings.trainable]
+        """The variables to give an optimizer. Those of frozen layers and children are left out."""
+        return [entry.value for entry in self._store.named().values() if self.trainable and entry.settings.trainable]
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
         """The global variables that are not trained, such as moving statistics."""
         entries = self._store.named().values()
-        return [entry.value for entry in entries if not (entry.settings.trainable or entry.is_local)]
+        return [
+            entry.value for entry in entries if not ((self.trainable and entry.settings.trainable) or entry.is_local)
+        ]
 
     weights = variables
     trainable_weights = trainable_variables
@@ -256,7 +288,7 @@ class Template(
         _copying.restore(self, state)
 
     def get_config(self) -> dict[str, Any]:
-        """Called by Keras as it saves a model. The function must be registered with Keras."""
+        """Called by Keras as it saves or copies a model. To be saved, the function must be registered with Keras."""
         return keras_saving.config_of(self)
 
     @classmethod
@@ -274,6 +306,12 @@ class Template(
 
     def _checkpoint_node(self) -> checkpoints.Node:
         return self._store.part(checkpoints.Node)
+
+
+def _stand_in(func: Callable[..., Any], store: Store) -> Template[..., Any]:
+    template: Template[..., Any] = object.__new__(Template)
+    template._bind(func, store)
+    return template
 
 
 def check_arguments(name: object, func: Any, custom_getter: object = None) -> None:

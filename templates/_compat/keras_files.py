@@ -1,5 +1,6 @@
 """Getting Keras to save and load an object that is not a layer."""
 
+import os
 import sys
 import traceback
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from .keras_layers import is_keras_3, package_of
+from .keras_rnns import Build, build_in_progress
+from .roles import KERAS_PACKAGES
 
 
 def finish_building_loaded_model() -> None:
@@ -35,6 +38,15 @@ def finish_building_loaded_model() -> None:
         loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer", skip_mismatch, set(), *failures)
 
 
+def is_saving() -> bool:
+    """Whether a configuration is asked for in order to be stored. Keras also asks for one to make a copy."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    names = (
+        frame.f_code.co_name for frame in frames if str(frame.f_globals.get("__name__")).startswith(KERAS_PACKAGES)
+    )
+    return any(name in ("to_json", "model_metadata", "get_serialized") or "save_model" in name for name in names)
+
+
 def _trace_keras_3_model(model: Any) -> None:
     inputs = getattr(getattr(model, "_functional", model), "_inputs_struct", None)
     shapes = model._build_shapes_dict or {}
@@ -48,7 +60,15 @@ def _trace_keras_3_model(model: Any) -> None:
 
 def _saveable_base() -> type:
     """Keras 3 saves an attribute only if it is of this class."""
-    uses_keras_3 = hasattr(tf.keras, "ops")  # This also makes TensorFlow import Keras.
+    try:
+        uses_keras_3 = hasattr(tf.keras, "ops")  # This also makes TensorFlow import Keras.
+    except ImportError as error:
+        if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
+            raise
+        raise ImportError(
+            f"Keras cannot be imported with KERAS_BACKEND={os.environ['KERAS_BACKEND']}, and templates work only "
+            "with TensorFlow's variables. Set KERAS_BACKEND=tensorflow."
+        ) from error
     module = sys.modules.get("keras.src.saving.keras_saveable")
     if uses_keras_3 and module is None:
         raise ImportError(
@@ -61,6 +81,9 @@ def _saveable_base() -> type:
 class Saveable(_saveable_base()):  # type: ignore[misc]
     """What Keras's savers need in order to call an attribute's `save_own_variables` and `load_own_variables`."""
 
+    def build_as_cell(self, build: Build) -> None:
+        """Called where a recurrent layer would build this object, if it were a layer."""
+
     def _obj_type(self) -> str:
         return "Layer"
 
@@ -68,6 +91,8 @@ class Saveable(_saveable_base()):  # type: ignore[misc]
     def __class__(self) -> type:
         # Keras 2 has no class to inherit but `Layer` itself, and would leave the template out of its files.
         caller = sys._getframe(1)
+        if build := build_in_progress(caller):
+            self.build_as_cell(build)
         return caller.f_globals["base_layer"].Layer if caller.f_code.co_name == "_is_keras_trackable" else type(self)
 
     def __dir__(self) -> Iterable[str]:

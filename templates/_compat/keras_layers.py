@@ -33,6 +33,11 @@ def is_layer(item: object) -> bool:
     return kind_of(type(item)) == "layer" and hasattr(item, "_losses")
 
 
+def is_placeholder_class(cls: type) -> bool:
+    """Whether it is the class of `keras.Input` and of what layers make from one."""
+    return any(base.__name__ == "KerasTensor" for base in cls.__mro__)
+
+
 def is_engine_of(outer: object, inner: object) -> bool:
     """A Keras 3 `Sequential` builds its layers itself, and calls them through a functional model."""
     return getattr(outer, "__dict__", {}).get("_functional") is inner
@@ -59,6 +64,10 @@ class Settings(NamedTuple):
     constraint: Any
     regularizer: Any
 
+    def frozen(self) -> "Settings":
+        """Keras 3 drops a frozen weight's penalty, and Keras 2 keeps it."""
+        return Settings(False, self.constraint, None if hasattr(tf.keras, "ops") else self.regularizer)
+
 
 class Weight(NamedTuple):
     """What Keras knows of a variable, beyond the `tf.Variable`."""
@@ -74,6 +83,24 @@ class Weight(NamedTuple):
             return self.given._replace(trainable=self.given.trainable and self.layer.trainable)
         wrapper = self.wrapper
         return Settings(wrapper.trainable, wrapper.constraint, wrapper.regularizer if wrapper.trainable else None)
+
+    def set_trainable(self, trainable: bool) -> None:
+        (self.layer if self.given else self.wrapper).trainable = trainable
+
+    def is_overwritten_by_gradient(self) -> bool:
+        """As the scales of float8 layers are."""
+        return getattr(self.wrapper, "overwrite_with_gradient", False)
+
+    def drop_repeats(self, variable: tf.Variable) -> None:
+        """A Keras 2 layer that adds one weight on each call would list it and its penalty once for each."""
+        for weights in (self.layer._trainable_weights, self.layer._non_trainable_weights) if self.given else ():
+            repeats = [at for at, weight in enumerate(weights) if getattr(weight, "_variable", weight) is variable]
+            if len(repeats) > 1:
+                terms = self.layer._callable_losses
+                own = [term for term in terms if any(_regularizes(term, weights[at]) for at in repeats)]
+                terms[:] = [term for term in terms if term not in own[:-1]]
+                weights[repeats[0]] = weights[repeats[-1]]
+                weights[:] = [weight for at, weight in enumerate(weights) if at not in repeats[1:]]
 
 
 def weight_being_added(add_weight: FrameType) -> Weight:
@@ -200,37 +227,16 @@ def unique_layer_name(keras: Any, text: str) -> str:
     return type(valid_name(text), (keras.layers.Layer,), {})().name
 
 
-def add_sublayer(host: Any, layer: Any, template: Any) -> None:
-    """Keras refuses new state on a built layer, but learns of a template only when that is called."""
-    (host._layers if is_keras_3(host) else host._self_tracked_trackables).append(layer)
-    if not _is_within(template, vars(host)):
-        # The saver goes by attributes.
-        vars(host).setdefault("called_templates", []).append(template)
+def other_backend_of(layer: Any) -> str | None:
+    """The backend of a layer's Keras, unless that is TensorFlow."""
+    return None if isinstance(layer, tf.__internal__.tracking.Trackable) else package_of(layer).backend.backend()
 
 
-def _is_within(target: Any, value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return value is target or any(_is_within(target, part) for part in parts)
-
-
-def add_weight(layer: Any, variable: tf.Variable, path: str, settings: Settings, known: Weight | None) -> Weight | None:
-    """Makes an existing variable a layer's weight. Keras's own `add_weight` would make another."""
-    if not is_keras_3(layer):
-        (layer._trainable_weights if settings.trainable else layer._non_trainable_weights).append(variable)
-        if settings.regularizer:
-            layer.add_loss(lambda: settings.regularizer(variable))
-        return known
-    if known is None or known.wrapper is None:
-        options = {"dtype": variable.dtype.name, "trainable": settings.trainable, "autocast": False}
-        # Older versions would make a copy, and train that.
-        with tf_graphs.creators([(tf_graphs.OUR_PRIORITY, lambda *_, **__: variable)]):
-            wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
-        # Later versions have made it a read-only property.
-        setattr(wrapper, "path" if "path" in vars(wrapper) else "_path", f"{layer.name}/{path}")
-        wrapper._regularizer, wrapper._constraint = settings.regularizer, settings.constraint
-        known = Weight(wrapper)
-    (layer._trainable_variables if settings.trainable else layer._non_trainable_variables).append(known.wrapper)
-    return known
+def has_statistics(layer: Any) -> bool:
+    """Whether it may have weights of its own that it updates while it is trainable."""
+    return not layer.built or bool(
+        layer._non_trainable_variables if is_keras_3(layer) else layer._non_trainable_weights
+    )
 
 
 def module_attributes(module: tf.Module) -> list[Any]:

@@ -1,6 +1,7 @@
 """Checkpoint nodes with children of any name. Keys such as "a/b/w" cannot be attributes."""
 
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Iterable
@@ -29,6 +30,14 @@ def is_writing() -> bool:
     return any(
         frame.f_code.co_name == "save" and frame.f_globals["__name__"].endswith(".checkpoint.checkpoint")
         for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def is_listing_trainable() -> bool:
+    """Whether it is for `trainable_variables` that a `tf.Module` is looking through its attributes."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_flatten_module")
+    return any(
+        frame.f_locals["predicate"].__name__ == "_is_trainable_variable" for frame in itertools.islice(frames, 1)
     )
 
 

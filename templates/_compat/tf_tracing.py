@@ -20,6 +20,7 @@ T = TypeVar("T")
 smart_cond = tf.__internal__.smart_cond.smart_cond
 _Function = tf.__internal__.function.Function
 
+AUTOGRAPH_PACKAGE = "tensorflow.python.autograph."
 # AutoGraph holds it while it parses a function and adds to its cache.
 conversion_lock = autograph._TRANSPILER._cache_lock
 

@@ -29,6 +29,11 @@ def restored_at(variable: tf.Variable) -> int:
     return variable._update_uid
 
 
+def prepare_for_tracking(variable: tf.Variable) -> None:
+    """TensorFlow does this when a module first gets the variable, and fails if two threads' modules do at once."""
+    variable._maybe_initialize_trackable()
+
+
 def mark_restored(variable: tf.Variable, moment: int) -> None:
     variable._maybe_initialize_trackable()
     variable._update_uid = moment

@@ -125,7 +125,8 @@ def check(request: Request, entry: Entry, value: Any) -> None:
         raise _refusal(request, entry)
     if before:
         has_two = (lambda: count(old) > before) if new is old else (lambda: count(old) and count(new))
-        call.at_end(functools.partial(_check_at_end, request, entry, has_two))
+        # After all else that is left for the end, which takes repeats out of a layer's own lists.
+        call.at_end(functools.partial(call.at_end, functools.partial(_check_at_end, request, entry, has_two)))
     entry.set_holding(None)
 
 

@@ -14,6 +14,7 @@ from .._stack.frames import follow
 from .._stack.owners import has_folder
 from .._state.entries import Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore
+from . import adoption
 from .call import Call, Mode
 from .checks import check_new
 from .claims import claim, claim_if_optimizers, release
@@ -44,6 +45,8 @@ def keep(call: Call, factory: Callable[[], Any], name: str | None, frame: FrameT
         release(token)
     if entry.making_call is not None:
         claim_if_optimizers(call, entry, [entry.value])
+    elif entry.layers and call.store.waiting.offers and call.store.waiting.has_values():
+        adoption.catch_up_on(call.store, entry)  # Saved values may be waiting for weights that it has gained.
     return entry.value
 
 
@@ -79,13 +82,14 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
     entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True, making_call=call)
     call.at_end(entry.end_making)
     claim(call, entry)
+    older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not births.is_newer(leaf, call)]
     with call.store.lock:
-        _list(call, entry, name, made)
+        _list(call, entry, name, made, older)
         note_functions([entry, *(part for part, _ in made)], follow(frame, call.frame).marks)
         return call.store.record(key, entry)
 
 
-def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made) -> None:
+def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: list[Any]) -> None:
     store, value, folder = call.store, entry.value, call.scope.folder
     if isinstance(value, tf.Variable) and not made and births.is_newer(value, call):
         # A copy, or one of a subclass, which TensorFlow's creators do not hear of.
@@ -103,10 +107,16 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made) -> None
         entry.set_path(folder[:-1])
         for layer in layers:
             store.paths.choose_folder(layer, folder + keras_state.label(layer)[0])
+    given_up = adoption.given_up(value, made)
     for part, asker in made:
         part.set_path(path_for(asker, folder))
+        if part in given_up:
+            continue
         store.add(part)
         if part.restored_at is not None and asker.owners:
             watch_writes(part, has_owner=True)
     if entry.path:
+        if given_up:
+            store.revise(given_up)
+        adoption.follow(store, entry, older)
         store.add(entry)

@@ -15,6 +15,8 @@ from .._errors import TemplateError, refusal
 from .._stack.births import next_number, running_calls
 from .._stack.frames import follow
 from .._stack.sites import remembered_source
+from .._stack.tracebacks import readable
+from .._state.entries import ObjectEntry, VariableEntry
 from .._state.store import HasStore, Store
 from . import constructions, first_call
 from .by_place import creator
@@ -23,7 +25,7 @@ from .children import list_from_thread, list_in_parent
 from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
 from .recording import note_functions
-from .scopes import OpenedScopes
+from .scopes import OpenedScopes, open_scope
 from .watching import note_traced
 
 
@@ -55,9 +57,9 @@ def run(
         if not store.built:
             first_call.begin(call)
         if parent:
-            call.join(parent, parent is outer_call)
             if id(store) not in parent.store.children:
                 list_in_parent(template, parent, outer_scope)
+            call.join(parent, parent is outer_call)
             if parent is outer_call:
                 # The parent's numbered scopes must come out the same as when this one was opened.
                 outer_counts.note_opened(store.scope.name)
@@ -71,8 +73,12 @@ def run(
         result = function(*args, **kwargs) if is_eager else _trace(template, call, sys._getframe(2))
         if call.endings or call.plugins or type(result) in LAZY:
             _conclude(call, result)
-    except BaseException:
+    except BaseException as error:
         _abandon(call)
+        if call.graph and isinstance(error, Exception):
+            # A traced parent does the same for its own frames.
+            stop = parent.frame if parent and parent.graph else None
+            raise error.with_traceback(readable(error.__traceback__, sys._getframe(1), stop))  # noqa: B904
         raise
     finally:
         # No function is called here, so that Ctrl-C cannot come between these.
@@ -159,12 +165,24 @@ def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
 
 def _check_graph(store: Store) -> None:
     graph = tf_graphs.variables_graph()
-    if store.has_scope and graph is not store.graph:
+    if store.has_scope and graph is not store.graph and not _leave_graph(store):
         home = "in another graph" if store.graph and graph else "in a v1 graph" if store.graph else "eagerly"
         raise refusal(
             store.name,
             f"its variables were made {home} and cannot be used here. Use clone() for a template of this graph's own.",
         )
+
+
+def _leave_graph(store: Store) -> bool:
+    """A template that has made nothing belongs to no graph, and gets a scope in the current one."""
+    with store.lock:
+        entries = [*store.by_place.values(), *store.members.values()]
+        if store.by_name or any(isinstance(entry, (VariableEntry, ObjectEntry)) for entry in entries):
+            return False
+        settings = store.scope.settings("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
+        open_scope(store, store.scope.name)
+        store.scope.change_settings(settings)
+        return True
 
 
 def _abandon(call: Call) -> None:

@@ -16,7 +16,7 @@ from .._state.entries import Entry, ObjectEntry, VariableEntry
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
 from . import origins
-from .idle import is_seed, refuse_to_lose
+from .idle import is_seed, never_saved, refuse_to_lose
 from .tables import vocabularies_of
 
 _IDLE = "#idle"  # Starts the name of an empty node that lists the children which were only being carried along.
@@ -41,6 +41,7 @@ class Node(tf_checkpoints.Node):
         return {name: self._vocabularies[name] for name in found}
 
     def children(self) -> dict[str, Any]:
+        self._store.catch_up()
         members = list(self._store.members.values())
         return {path: child for entry in members for path, child in _trackables(entry).items()}
 
@@ -58,8 +59,9 @@ class Node(tf_checkpoints.Node):
         return children | idle
 
     def children_to_match(self) -> dict[str, Any]:
-        restore = self._restore
-        return {path: child for path, child in self.children().items() if not (restore and restore.may_lack(path))}
+        children = self.children()
+        optional = self._restore.optional(children) if self._restore else ()
+        return {path: child for path, child in children.items() if path not in optional}
 
     def child(self, name: str) -> Any:
         entry = self._store.members.get(name) or self._store.members.get(name.rpartition("/")[0])
@@ -109,8 +111,10 @@ class _Restore(Offer):
         if path in self._names and (path in self._was_idle or is_seed(path)):
             self._saved.set_aside(path)
 
-    def may_lack(self, path: str) -> bool:
-        return is_seed(path) and path not in self._names
+    def optional(self, paths: Iterable[str]) -> set[str]:
+        """Those that the checkpoint lacks, and may."""
+        seeds = {path for path in paths if is_seed(path) and path not in self._names}
+        return seeds | never_saved(self._store.members.copy(), self._names)
 
     def idle_children(self, ours: dict[str, Any]) -> dict[str, Any]:
         """What a later call may still ask for, such as a head that has not been called since the restore."""
@@ -156,11 +160,14 @@ class _Restore(Offer):
         self.has_refused = True  # Until the checks have passed.
         if self._origins and self._checks_origins:
             origins.check(self._store, self._origins, "{!r}, prefix={!r}".format(*self._saved.address()))
+        children, retired = self._store.part(Node).children(), self._names.intersection(self._store.retired)
         ours, saved = (
             [path for path in paths if not (is_seed(path) or path.startswith("#"))]
-            for paths in (self._store.part(Node).children(), self._saved.names)
+            for paths in ([*children.keys() - self.optional(children), *retired], self._saved.names)
         )
         self._store.paths.check_numbering(self._store.name, ours, saved)
+        for path in retired:
+            self._saved.set_aside(path)
         self.has_refused = False
 
     def member_added(self, entry: Entry, folder: str) -> None:

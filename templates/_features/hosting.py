@@ -1,15 +1,18 @@
 """Makes the host, which is the Keras layer that calls a template, train, list and freeze its variables."""
 
-import dataclasses
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_layers, keras_state
+from .._compat import keras_hosts, keras_layers, keras_state
 from .._engine.call import KERAS_PLUGINS, Call, Plugin
+from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.store import Store
+from . import freezing
 
 
 def host_of(call: Call) -> Any:
@@ -21,90 +24,164 @@ class Hosted:
     """What a template's hosts have of it."""
 
     def __init__(self, store: Store) -> None:
-        self.has_host = False
+        self.has_host = False  # Whether one has called it.
         self.hosts_own: set[VariableEntry] = set()  # Variables that a host's own sublayers keep and save.
-        self._weights: dict[VariableEntry, keras_layers.Weight | None] = {}  # Hosts share these.
+        self._is_frozen_inline = False  # Whether a host has frozen it that its parent makes anew on each call.
+        self._wrappers: dict[VariableEntry, Any] = {}  # Keras 3's own variables, which hosts share.
+        self._flags: dict[VariableEntry, bool] = {}  # Whether each was trainable when it was last listed.
 
-    def give_weights(self, entries: dict[str, VariableEntry], weights_layer: Any, host: Any) -> None:
+    def note_call(self, call: Call, host: Any) -> None:
+        """A host that was frozen before it knew of the template passes that on now."""
+        is_inline = bool(call.parent and not call.parent.store.is_frozen and not call.parent.is_outside(host))
+        if not host.trainable and _link_of(host, call.store) is None:
+            freezing.freeze_for(call)
+        elif host.trainable and is_inline and self._is_frozen_inline:
+            freezing.set_trainable(call.store, True)
+        self._is_frozen_inline = is_inline and not host.trainable
+
+    def note_host(self) -> None:
         self.has_host = True
-        own = set(map(id, keras_layers.variables_of(host, without=_WeightsLayer))) if entries else set()
-        for path, entry in entries.items():
-            if id(entry.value) in own:
-                self.hosts_own.add(entry)
-            else:
-                known = self._weights.get(entry, entry.weight)
-                self._weights[entry] = keras_layers.add_weight(weights_layer, entry.value, path, entry.settings, known)
 
+    def note_hosts_own(self, entries: set[VariableEntry]) -> None:
+        self.hosts_own |= entries
 
-class _Frozen(Plugin):
-    """Under a frozen host, layers behave as frozen too: batch normalization keeps its statistics."""
+    def wrapper_of(self, entry: VariableEntry, path: str, layer: Any) -> Any:
+        if entry.is_kept and entry.weight and entry.weight.wrapper is not None:
+            return entry.weight.wrapper
+        if entry not in self._wrappers:
+            with keras_state.outside_shape_inference():
+                self._wrappers.setdefault(entry, keras_hosts.wrapper_for(layer, entry.value, path))
+        wrapper, settings = self._wrappers[entry], entry.settings
+        keras_hosts.update_wrapper(wrapper, settings)
+        # Only on a change, since the user may have set this one weight's flag.
+        if self._flags.get(entry) is not settings.trainable:
+            wrapper.trainable = self._flags[entry] = settings.trainable
+        return wrapper
 
-    is_inherited = True
-
-    def layer_called(self, call: Call, layer: Any) -> None:
-        if undo := keras_layers.suspend_training(layer):
-            call.at_end(undo, first=True)
+    def forget_flags(self) -> None:
+        self._flags = {}
 
 
 class _Hosting(Plugin):
-    """Gives the host the template's variables after each call."""
+    """Lends the host the template's variables after each call."""
 
     def start(self, call: Call) -> None:
         if call.layer is not None and keras_state.is_in_stateless_call():
-            raise call.refuse("Keras's stateless_call cannot replace its variables. Use with_values(...) instead.")
-        if (host := host_of(call)) is not None and not host.trainable:
-            call.part(_Frozen)
+            raise call.refuse(_STATELESS)
+        if (host := host_of(call)) is not None:
+            call.store.part(Hosted).note_call(call, host)
 
     def returned(self, call: Call, template: Any, result: Any) -> None:
-        if (host := host_of(call)) is not None:
-            _join(host, template)
-        elif call.is_first and keras_layers.is_layer(call.instance):
-            _join(call.instance, template)
+        host = host_of(call)
+        if host is None and call.is_first and keras_layers.is_layer(call.instance):
+            host = call.instance
+        if host is not None:
+            call.store.part(Hosted).note_host()
+            lend(host, template)
 
 
-KERAS_PLUGINS.append(_Hosting)
+class _LayerChecks(Plugin):
+    """Refuses layers whose variables no template could see."""
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        check_backend(call.store.name, layer)
+        if not layer.built and keras_state.is_in_stateless_call() and not call.is_outside(layer):
+            raise call.refuse(
+                f"a {type(layer).__name__} builds under keras.StatelessScope, where it would use fresh random weights "
+                "on each call. Call it outside that scope, and use with_values(...) to run with other weights."
+            )
 
 
-@dataclasses.dataclass
+_STATELESS = "Keras's stateless_call and StatelessScope cannot replace its variables. Use with_values(...) instead."
+KERAS_PLUGINS.extend([_Hosting, _LayerChecks])
+
+
+def check_backend(template_name: str, layer: Any) -> None:
+    if backend := keras_layers.other_backend_of(layer):
+        raise refusal(
+            template_name,
+            f"Keras runs on {backend}, and templates work only with TensorFlow's variables. "
+            "Set KERAS_BACKEND=tensorflow before Keras is imported.",
+        )
+
+
 class _Link:
-    """What one host has taken from a template. Keras does not look into an object of this class."""
+    """What one host has of a template. Keras does not look into an object of this class."""
 
-    store: Store
-    taken: set[VariableEntry] = dataclasses.field(default_factory=set)
-    additions_seen: int = -1
+    def __init__(self, store: Store, host: Any) -> None:
+        self.store, self._host = store, weakref.ref(host)
+        self._is_keras_3 = keras_layers.is_keras_3(host)
+        self._is_lent: dict[VariableEntry, bool] = {}
 
-    def take_new(self) -> dict[str, VariableEntry]:
-        self.additions_seen = Store.additions
-        new = {path: entry for path, entry in self.store.named().items() if entry not in self.taken}
-        self.taken.update(new.values())
-        return new
+    def _entries(self) -> dict[str, VariableEntry]:
+        named = self.store.named()
+        if new := {path: entry for path, entry in named.items() if entry not in self._is_lent}:
+            own = set(map(id, keras_layers.variables_of(self._host(), without=keras_hosts.LiveWeights)))
+            self.store.part(Hosted).note_hosts_own({entry for entry in new.values() if id(entry.value) in own})
+            self._is_lent |= {e: id(e.value) not in own and self._can_lend(path, e) for path, e in new.items()}
+        return {path: entry for path, entry in named.items() if self._is_lent[entry]}
+
+    def _can_lend(self, path: str, entry: VariableEntry) -> bool:
+        """The template saves all of its variables itself, so Keras needs only those that it trains or counts."""
+        if keras_hosts.can_wrap(entry.value):
+            return True
+        if entry.value.trainable and entry.value.dtype.is_floating:
+            raise refusal(
+                self.store.name,
+                f"Keras cannot train {path!r} (from {entry.where}), since its shape {entry.value.shape} is not fully "
+                "known. Give it a fixed shape, or pass trainable=False.",
+            )
+        return False
+
+    def weights(self, trainable: bool) -> list[Any]:
+        entries, hosted = self._entries(), self.store.part(Hosted)
+        if not self._is_keras_3:
+            return [entry.value for entry in entries.values() if entry.settings.trainable == trainable]
+        # In Keras 3 a frozen weight keeps its place in the order, and has a flag of its own.
+        wanted = ((path, entry) for path, entry in entries.items() if entry.value.trainable == trainable)
+        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in wanted]
+
+    def penalties(self) -> list[Callable[[], Any]]:
+        pairs = [(entry.settings.regularizer, entry.value) for entry in self._entries().values()]
+        return [functools.partial(regularizer, variable) for regularizer, variable in pairs if regularizer]
+
+    def is_trainable(self) -> bool:
+        return not self.store.is_frozen
+
+    def set_trainable(self, trainable: bool) -> None:
+        freezing.set_trainable(self.store, trainable)
+        self.store.part(Hosted).forget_flags()
+
+    def frozen_parts(self) -> frozenset[Any]:
+        return freezing.frozen_parts(self.store)
+
+    def freeze_only(self, parts: frozenset[Any]) -> None:
+        freezing.freeze_only(self.store, parts)
 
 
-class _WeightsLayer:
-    """Marks the layers of `_weights_layer_class`. Threads that race may each get a class from it."""
-
-    link: _Link
+def _links_of(host: Any) -> list[Any]:
+    return [layer.link for layer in keras_layers.sublayers(host) if isinstance(layer, keras_hosts.LiveWeights)]
 
 
-def _join(host: Any, template: Any) -> None:
+def _link_of(host: Any, store: Store) -> _Link | None:
+    return next((link for link in _links_of(host) if link.store is store), None)
+
+
+def lend(host: Any, template: Any) -> None:
+    """Gives a host the sublayer that has the template's variables, unless it has that."""
     store: Store = template._store
     with store.lock:
-        ours: list[Any] = [layer for layer in keras_layers.sublayers(host) if isinstance(layer, _WeightsLayer)]
-        layer = next((layer for layer in ours if layer.link.store is store), None)
-        if layer is None or layer.link.additions_seen != Store.additions:
+        if _link_of(host, store) is None:
+            check_backend(store.name, host)
+            name = f"{keras_layers.valid_name(store.name)}_variables_{len(_links_of(host))}".removesuffix("_0")
             with keras_state.outside_shape_inference(), tf.init_scope():
-                if layer is None:
-                    name = f"{keras_layers.valid_name(store.name)}_variables_{len(ours)}".removesuffix("_0")
-                    layer = _weights_layer_class(keras_layers.package_of(host))(_Link(store), name)
-                    keras_layers.add_sublayer(host, layer, template)
-                store.part(Hosted).give_weights(layer.link.take_new(), layer, host)
-                if not host.trainable:
-                    layer.trainable = False
+                layer = _weights_layer_class(keras_layers.package_of(host))(_Link(store, host), name)
+            keras_hosts.add_sublayer(host, layer, template)
 
 
 @functools.cache
 def _weights_layer_class(keras: Any) -> Any:
-    class TemplateVariables(keras.layers.Layer, _WeightsLayer):
+    class TemplateVariables(keras_hosts.LiveWeights, keras.layers.Layer):
         """A sublayer that has a template's variables as its weights, and is never called."""
 
         def __init__(self, link: _Link, name: str) -> None:

@@ -1,9 +1,11 @@
 """Keeps a save or a copy from losing values that still wait for a call, such as those of a head that is not in use."""
 
 import re
+from collections.abc import Container, Mapping
 
 from .._errors import listing, refusal
 from .._stack.reach import Reach
+from .._state.entries import Entry, VariableEntry
 from .._state.store import HasStore, Store
 from .origin_finding import Captures
 
@@ -11,6 +13,15 @@ from .origin_finding import Captures
 def is_seed(path: str) -> bool:
     """Random state is optional on both sides: a model may have dropout only while it trains."""
     return path.rpartition("/")[2].startswith("seed_generator_state")
+
+
+def never_saved(entries: Mapping[str, Entry], saved: Container[str]) -> set[str]:
+    """The paths of the weights that a `once` object came with, if a source has none of them, as older files do."""
+    came = {
+        path: entry.came_with for path, entry in entries.items() if isinstance(entry, VariableEntry) and entry.came_with
+    }
+    known = {once for path, once in came.items() if path in saved}
+    return {path for path, once in came.items() if once not in known}
 
 
 def idle_paths(store: Store, is_carried: bool = False) -> list[str]:

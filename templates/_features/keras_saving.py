@@ -3,6 +3,7 @@
 import functools
 import json
 import urllib.parse
+import uuid
 import weakref
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from .._compat import keras_files, keras_layers
-from .._errors import refusal
+from .._errors import TemplateError, refusal
 from .._state.entries import Entry, ObjectEntry
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer
-from . import origins
+from . import freezing, origins
 from .hosting import Hosted
 from .idle import refuse_to_lose
 from .loading import load
@@ -22,6 +23,10 @@ from .tables import contents_in, tables_of, vocabularies_of
 
 _ORIGINS = "#origins"  # No percent-encoded path has a "#".
 _CONTENTS = "#contents:"
+_STRINGS = "#strings:"
+# `Bidirectional` and `clone_model` copy through a configuration, which may then refer to the template itself.
+_unregistered: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_PROCESS = uuid.uuid4().hex
 
 
 def save_variables(store: Store, file: Any) -> None:
@@ -30,7 +35,11 @@ def save_variables(store: Store, file: Any) -> None:
     for path, entry in store.named().items():
         if entry not in store.part(Hosted).hosts_own:
             # HDF5 reads a slash as a group.
-            file[urllib.parse.quote(path, safe="")] = entry.value.numpy()
+            key = urllib.parse.quote(path, safe="")
+            if entry.value.dtype == tf.string:
+                file[_STRINGS + key] = np.frombuffer(tf.io.serialize_tensor(entry.value).numpy(), np.uint8)
+            else:
+                file[key] = entry.value.numpy()
     for name, state in contents_in(store, _contents_of).items():
         file[_CONTENTS + urllib.parse.quote(name, safe="")] = np.frombuffer(
             tf.compat.as_bytes(state.serialize()), np.uint8
@@ -43,6 +52,8 @@ def load_variables(store: Store, file: Any) -> None:
     arrays = {key: file[key] for key in list(file.keys())}  # HDF5 reads each when it is converted.
     found = json.loads(bytes(arrays.pop(_ORIGINS)[:])) if _ORIGINS in arrays else {}
     saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
+    for key in [key for key in saved if key.startswith(_STRINGS)]:
+        saved[key.removeprefix(_STRINGS)] = tf.io.parse_tensor(bytes(saved.pop(key)[:]), tf.string)
     contents = {
         key.removeprefix(_CONTENTS): bytes(saved.pop(key)[:]) for key in list(saved) if key.startswith(_CONTENTS)
     }
@@ -96,17 +107,42 @@ def config_of(template: Any) -> dict[str, Any]:
     if type(function) is functools.partial and not function.args:
         bound, function = function.keywords, function.func
     store = template._store
+    try:
+        described = _describe(store.name, function), store.custom_getter and _describe(store.name, store.custom_getter)
+    except TemplateError:
+        if keras_files.is_saving():
+            raise
+        _unregistered[token := f"{_PROCESS}-{id(template)}"] = template
+        return {"name": store.name, "copy_of": token, "frozen": freezing.frozen_paths(store)}
     return {
         "name": store.name,
-        "function": _describe(store.name, function),
+        "function": described[0],
+        "frozen": freezing.frozen_paths(store),
         "kwargs": bound,
         "allow_new": store.allow_new,
-        "custom_getter": store.custom_getter and _describe(store.name, store.custom_getter),
+        "custom_getter": described[1],
         "attributes": {name: getattr(template, name) for name in template._COPIED},
     }
 
 
 def from_config(cls: Any, config: dict[str, Any]) -> Any:
+    made = _copy_of(config) if "copy_of" in config else _from_registered(cls, config)
+    if not made.built:
+        freezing.freeze_paths(made._store, config.get("frozen", []))
+    return made
+
+
+def _copy_of(config: dict[str, Any]) -> Any:
+    if (original := _unregistered.get(config["copy_of"])) is None:
+        raise refusal(
+            config["name"],
+            "this configuration is of a function that was not registered, and works only while its template exists. "
+            "Put @keras.utils.register_keras_serializable() above the function.",
+        )
+    return original.clone(share=False)
+
+
+def _from_registered(cls: Any, config: dict[str, Any]) -> Any:
     name = config["name"]
     function = _find(name, config["function"])
     made = cls(

@@ -12,7 +12,7 @@ from .._errors import TemplateError, listing, refusal
 from .._state.entries import Spec, VariableEntry
 from .._state.store import Store
 from . import origins, series
-from .idle import is_seed
+from .idle import is_seed, never_saved
 from .lookup import Lookup, whole_of
 from .renaming import Renaming
 from .sources import open_source, under
@@ -106,10 +106,10 @@ class Matching:
         self._check_renaming(keys)
         known = self._check_origins()
         self._check_keys_differ(keys, entries)
-        required = [
-            path for path, e in entries.items() if not is_seed(path) and (path in keys or not self._is_optional(e))
-        ]
+        optional = never_saved(entries, keys) | {path for path, entry in entries.items() if self._is_optional(entry)}
+        required = [path for path in entries if not is_seed(path) and (path in keys or path not in optional)]
         used = {names[key] for key in keys.values()}
+        used |= {names[view.keys[path]] for path in self.store.retired_paths() if path in view.keys}
         spare = {path: key for path, key in view.keys.items() if names[key] not in used and not is_seed(path)}
         self._check_numbering(required, keys, list(spare), known)
         report.mismatched = [path for path in required if path in self._mismatched]

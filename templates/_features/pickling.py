@@ -21,6 +21,7 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
             store.name, "the values of a v1 graph are in its session. Save them with tf.compat.v1.train.Saver."
         )
     refuse_to_lose(store, "copy")
+    store.catch_up()
     by_name, by_place = store.by_name.copy(), store.by_place.copy()
     made = (entry for entry in by_place.values() if isinstance(entry, InnerEntry) and not entry.is_kept)
     inner = {entry.value: number for number, entry in enumerate(made)}
@@ -43,6 +44,8 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "name": store.name,
         "built": store.built,
         "allow_new": store.allow_new,
+        "is_frozen": store.is_frozen,
+        "retired": list(store.retired),
         "custom_getter": store.custom_getter,
         "scope": {"name": store.scope.name, **store.scope.settings(*_SCOPE_SETTINGS)} if store.has_scope else None,
         "inner": [state_of(child, owned, reachable) for child in inner],
@@ -133,6 +136,7 @@ def _entry_state(entry: Any, store: Store, in_keras: dict[int, Any], inner: dict
         "is_kept": entry.is_kept,
         "is_local": variable.is_local,
         "part_of": variable.part_of,
+        "came_with": variable.came_with,
     }
 
 

@@ -6,12 +6,14 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_layers
+from .._engine import adoption
 from .._engine.scopes import open_scope
 from .._engine.temporaries import Suspect
 from .._engine.writes import watch_writes
 from .._errors import TemplateError
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore, InnerEntry, Store
+from . import freezing
 from .placing import UNPLACED, Placing
 
 _SCRIPT = ("__main__", "__mp_main__")  # A spawned worker runs the script under the second name.
@@ -44,6 +46,11 @@ def fill(store: Store, state: dict[str, Any], version: int, is_same_code: bool) 
         store.remember_scope_numbers({Key(_place_from(saved["place"], script), saved["count"]): saved["number"]})
     store.paths.note_numbered(*state["numbered"])
     store.attach(Placing(store, is_same_code))
+    store.note_retired(state.get("retired", []))
+    for entry in store.objects:
+        adoption.follow(store, entry, [])
+    if state.get("is_frozen"):
+        freezing.set_own_flag(store, trainable=False)
     if state["built"]:
         store.commit()
 
@@ -103,7 +110,7 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
     else:
         regularizer = lost_regularizer if saved["regularizer"] is ... else saved["regularizer"]
         own = {"is_local": saved["is_local"], "part_of": saved["part_of"], "regularizer": regularizer}
-        entry = VariableEntry(value=value, weight=weight, **own, **common)
+        entry = VariableEntry(value=value, weight=weight, came_with=saved.get("came_with"), **own, **common)
         if saved.get("suspect"):
             entry.set_suspect(Suspect.from_data(saved["suspect"]))
         if saved["is_guarded"] or entry.suspect:

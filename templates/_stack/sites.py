@@ -115,9 +115,19 @@ class Code:
         self.sites[key] = site
         return site
 
-    def _site_of(self, node: ast.AST | None, frame: FrameType) -> Site:
+    def origin(self, frame: FrameType, offset: int, line: int) -> tuple[str, int, str] | None:
+        """The user's file, line and function behind a line of generated code that an exception has passed."""
+        source, instructions, nodes = self._index
+        op = instructions[bisect.bisect(instructions, offset, key=lambda op: op.offset) - 1]
+        calls = [node for node in nodes.get(op.offset, []) if vars(node)["lineno"] == line]
+        site = self._site_of(calls[0] if calls else None, frame, line) if source.on_line else None
+        if site is None or site.node is None:
+            return None
+        return site.location.rpartition(":")[0], vars(site.node)["lineno"], getattr(site.function, "name", "<lambda>")
+
+    def _site_of(self, node: ast.AST | None, frame: FrameType, line: int | None = None) -> Site:
         source, file = self._index[0], frame.f_code.co_filename
-        statement, is_lost = source.statement_at(frame.f_lineno), False
+        statement, is_lost = source.statement_at(line or frame.f_lineno), False
         if self.generated:
             written = parse("".join(describe(self.generated.code, frame.f_globals).lines))
             was_call = isinstance(node, ast.Call) and is_users_call(node)

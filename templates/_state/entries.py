@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -91,6 +91,11 @@ class ObjectEntry(Entry):
     """What `once` keeps. The variables in it have entries of their own."""
 
     value: Any
+    layers: Sequence[Any] = ()  # The Keras layers that it is, or is a list or dict of.
+    variable_ids: Sequence[int] = ()  # Their variables, as they were last seen.
+
+    def set_layers(self, layers: Sequence[Any], variable_ids: list[int]) -> None:
+        self.layers, self.variable_ids = layers, variable_ids
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -101,7 +106,10 @@ class VariableEntry(Entry):
     asked: Any = None  # A request that has been checked. Repeats of it need no further check.
     is_local: bool = False  # Whether it is in TF1's collection of local variables.
     regularizer: Callable[[Any], Any] | None = None
-    weight: Weight | None = None  # What the Keras layer that keeps it says of it.
+    weight: Weight | None = None  # What its Keras layer says of it. An inline layer's lasts until the call ends.
+    is_trained: bool | None = None  # For an inline layer's weight: whether any call has had it trainable.
+    is_frozen: bool = False  # Whether its template is.
+    came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
     suspect: Any = None  # What tells whether it is meant to be a temporary.
@@ -112,12 +120,21 @@ class VariableEntry(Entry):
 
     @property
     def settings(self) -> Settings:
-        if self.weight and self.is_kept:
-            return self.weight.settings()
-        return Settings(self.value.trainable, self.value.constraint, self.regularizer)
+        if (weight := self.weight) is None:
+            trainable = self.value.trainable if self.is_trained is None else self.is_trained
+            settings = Settings(trainable, self.value.constraint, self.regularizer)
+        elif not (settings := weight.settings()).trainable and self.is_trained and not self.is_kept:
+            settings = settings._replace(trainable=True)
+        return settings.frozen() if self.is_frozen else settings
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        self.is_frozen = is_frozen
+        if self.weight and self.is_kept and self.value.trainable:
+            self.weight.set_trainable(not is_frozen)
 
     def set_variable(self, variable: tf.Variable, collections: Any = None) -> None:
         self.value, self.is_local = variable, tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (collections or ())
+        tf_variables.prepare_for_tracking(variable)
 
     def remember(self, asked: Any) -> None:
         self.asked = asked
@@ -141,15 +158,32 @@ class VariableEntry(Entry):
     def is_scalar(self) -> bool:
         return self.value.shape.rank == 0
 
+    def lend_to(self, weight: Weight) -> Callable[[], None]:
+        """Called as a layer gets the variable. Returns what must be done at the end of the call."""
+        if self.is_trained is None:
+            self.is_trained = self.making_call is None and self.value.trainable
+        self.weight = weight
+        if not self.value.trainable and weight.settings().trainable:  # An earlier call had the layer frozen.
+            tf_variables.amend_variable(self.value, True, self.value.constraint)
+        return functools.partial(self.follow, weight)
+
     def follow(self, weight: Weight) -> None:
         """Takes over what Keras decided about the variable after it was created."""
         settings = weight.settings()
         if self.is_kept:
             self.weight = weight if self.path else None
+            trainable = self.value.trainable or bool(weight.given and weight.given.trainable)
         else:
-            self.regularizer = settings.regularizer
-        trainable = self.value.trainable if self.is_kept else settings.trainable
+            self.weight, self.regularizer = None, settings.regularizer
+            trainable = self.is_trained = self.is_trained or settings.trainable
+            if trainable and not settings.trainable and settings.regularizer:
+                self.regularizer = lambda variable: tf.stop_gradient(settings.regularizer(variable))
+            weight.drop_repeats(self.value)
         tf_variables.amend_variable(self.value, trainable, settings.constraint)
+        if weight.is_overwritten_by_gradient():
+            self.value.overwrite_with_gradient = True  # Keras's optimizers look for this on any variable.
+        if self.is_frozen:
+            self.set_frozen(True)
 
     def overwrite(self, value: Any) -> None:
         """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""

@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -56,7 +56,7 @@ class ChildEntry(Entry):
 class Store(Opaque):
     """One template's records. Loop over copies of its dicts: other threads and the garbage collector change them."""
 
-    additions = 0  # Counts what all stores have listed, so that a watcher can tell at once that nothing is new.
+    changes = 0  # Counts what all stores have listed or frozen, so that a watcher can tell at once if nothing has.
     scope: ScopeBase  # The template's variable scope, once it has been opened.
     names: Names  # The tables that the scope's names are in.
 
@@ -65,6 +65,7 @@ class Store(Opaque):
         self.number = next(_numbers)  # In order of creation.
         self.graph: tf.Graph | None = None  # The v1 graph that has the variables; None if they are eager.
         self.is_inner = False  # Whether a parent makes the template anew on each call, and hands it this store.
+        self.is_frozen = False  # The opposite of `Template.trainable`.
         self.lock = threading.RLock()  # Held while something is made, never for a whole call.
 
         self.built = False  # Whether a first call has succeeded.
@@ -77,6 +78,9 @@ class Store(Opaque):
         self.members: dict[str, Entry] = {}  # What the template lists, by path.
         self.children: dict[int, ChildEntry] = {}  # The members that are templates, by the id of their store.
         self.objects: list[ObjectEntry] = []  # What `once` keeps.
+        self._catch_up: Callable[[Store], None] | None = None  # Lists the weights that those layers now have.
+        self.revision = 0  # How often they have changed weights.
+        self.retired: list[str] = []  # The paths of those that they gave up, which older checkpoints have.
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.skippable: dict[Place, int] = {}  # Places with several variables that go by count alone, and how many.
@@ -115,6 +119,33 @@ class Store(Opaque):
 
     def mark_inner(self) -> None:
         self.is_inner = True
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        self.catch_up()
+        self.is_frozen = is_frozen
+        Store.changes += 1
+        for entry in self.members.copy().values():
+            if isinstance(entry, VariableEntry):
+                entry.set_frozen(is_frozen)
+
+    def catch_up_with(self, catch_up: Callable[[Store], None]) -> None:
+        self._catch_up = catch_up
+
+    def catch_up(self) -> None:
+        """Comes before each listing, since nothing tells us when a layer changes its weights outside a call."""
+        if self._catch_up:
+            self._catch_up(self)
+
+    def revise(self, given_up: list[VariableEntry]) -> None:
+        """Notes that a `once` layer has other weights now. The path of one that it gave up stays taken."""
+        self.revision += self.built
+        Store.changes += 1
+        self.note_retired([entry.path for entry in given_up])
+        if any(self.members.get(entry.path) is entry for entry in given_up):
+            self.discard(given_up.__contains__)
+
+    def note_retired(self, paths: list[str]) -> None:
+        self.retired += map(self.paths.take, paths)
 
     def first_trace_of(self, function: Any, sites: list[str], turns: list[Any]) -> tuple[Any, Any, dict[Hashable, int]]:
         return self._functions.setdefault(function, (sites, turns, {}))
@@ -155,7 +186,9 @@ class Store(Opaque):
     def add(self, entry: Entry) -> None:
         """Lists an entry under its path, and gives it what was saved for that path."""
         self.members[entry.path] = entry
-        Store.additions += 1
+        Store.changes += 1
+        if self.is_frozen and isinstance(entry, VariableEntry):
+            entry.set_frozen(True)
         if not isinstance(entry, VariableEntry):
             for offer, folder in self.waiting.offers:
                 offer.member_added(entry, folder)
@@ -186,6 +219,7 @@ class Store(Opaque):
     def variables(self, prefix: str = "", visited: set[int] | None = None) -> Iterator[tuple[str, VariableEntry]]:
         """Each variable of this template and those under it, once, with its path."""
         visited = {id(self)} if visited is None else visited
+        self.catch_up()
         for path, entry in self.members.copy().items():
             if isinstance(entry, VariableEntry) and id(entry.value) not in visited:
                 visited.add(id(entry.value))
@@ -201,6 +235,28 @@ class Store(Opaque):
             stores += (new := [child for child, _ in store.live_children() if child not in seen])
             seen.update(new)
         return stores
+
+    def descendants(self) -> dict[str, Store]:
+        """The stores of the templates under this one, by the folder that their variables are listed in."""
+        found: dict[str, Store] = {}
+        seen = {self}
+
+        def visit(store: Store, prefix: str) -> None:
+            for child, entry in store.live_children():
+                if child not in seen:
+                    seen.add(child)
+                    found.setdefault(prefix + entry.path, child)
+                    visit(child, entry.folder_under(prefix))
+
+        visit(self, "")
+        return found
+
+    def retired_paths(self) -> set[str]:
+        """Those of this template and of all under it."""
+        below = [
+            f"{folder}/{path}".lstrip("/") for folder, child in self.descendants().items() for path in child.retired
+        ]
+        return {*self.retired, *below}
 
     def named(self) -> dict[str, VariableEntry]:
         """The variables by path. After a failed first call there are none."""
@@ -242,6 +298,7 @@ class Store(Opaque):
         variables = (entry for entry in self.members.copy().values() if isinstance(entry, VariableEntry))
         self.left_over += [e for e in variables if not (e.is_kept or is_lasting(e)) and is_held(e.value)]
         self.built, self._has_failed = False, True
+        self.retired = []
         self.skippable.clear()
         self.scope_numbers.clear()
         self.discard(lambda entry: not is_lasting(entry))
@@ -263,30 +320,10 @@ class Store(Opaque):
                     table.pop(key, None)
         self.published.keep_only([entry.value for entry in entries - dropped if isinstance(entry, VariableEntry)])
         self.objects = [entry for entry in self.objects if entry not in dropped]
-        self.paths.keep_only(list(self.members))
+        self.paths.keep_only([*self.members, *self.retired])
 
 
 def _forget_child(parent: weakref.ref[Store], key: int, _: object) -> None:
     if (store := parent()) and (entry := store.children.pop(key, None)):
         store.members.pop(entry.path, None)
         store.paths.release(entry.path)
-
-
-class ModuleView(Sequence[Any]):
-    """A template's variables and children, in a form in which a parent `tf.Module` finds them."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def __iter__(self) -> Iterator[Any]:
-        for entry in self._store.members.copy().values():
-            if isinstance(entry, VariableEntry):
-                yield entry.value
-            elif isinstance(entry, ChildEntry) and (child := entry.store()):
-                yield entry.template() or ModuleView(child)
-
-    def __getitem__(self, index: Any) -> Any:
-        return list(iter(self))[index]
-
-    def __len__(self) -> int:
-        return sum(1 for _ in iter(self))

@@ -126,9 +126,12 @@ class Waiting:
                 if value is not None:
                     offer.give(entry, value, moment)
 
+    def has_values(self) -> bool:
+        return any(offer.has_values() for offer, _ in self.offers)
+
     def refuse_to_lose(self, template_name: str, result: str) -> None:
         """For an unbuilt template that is about to be saved or copied."""
-        if any(offer.has_values() for offer, _ in self.offers):
+        if self.has_values():
             raise refusal(
                 template_name,
                 f"saved values are waiting for its first call, and this {result} would lack them. "

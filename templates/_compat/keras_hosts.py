@@ -1,0 +1,114 @@
+"""Giving a Keras layer weights that it did not make, and that it looks up each time it is asked for them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from . import tf_graphs
+from .keras_layers import Settings, is_keras_3, package_of
+
+
+class Lender(Protocol):
+    """What a `LiveWeights` layer asks."""
+
+    def weights(self, trainable: bool) -> list[Any]: ...
+
+    def penalties(self) -> list[Callable[[], Any]]: ...
+
+    def is_trainable(self) -> bool: ...
+
+    def set_trainable(self, trainable: bool) -> None: ...
+
+    def frozen_parts(self) -> frozenset[Any]: ...
+
+    def freeze_only(self, parts: frozenset[Any]) -> None: ...
+
+
+def _asking(ask: Callable[[Lender], list[Any]]) -> property:
+    return property(lambda layer: ask(layer.link) if "link" in vars(layer) else [], lambda layer, _: None)
+
+
+class LiveWeights:
+    """Mixed into a layer, ahead of Keras's class. Keras reads these attributes of sublayers directly."""
+
+    link: Lender
+
+    _trainable_variables = _trainable_weights = _asking(lambda link: link.weights(trainable=True))
+    _non_trainable_variables = _non_trainable_weights = _asking(lambda link: link.weights(trainable=False))
+    _callable_losses = _asking(lambda link: link.penalties())
+
+    @property
+    def _trainable(self) -> bool:
+        return "link" not in vars(self) or self.link.is_trainable()
+
+    @_trainable.setter
+    def _trainable(self, trainable: bool) -> None:
+        if "link" in vars(self):
+            self.link.set_trainable(bool(trainable))
+
+    @property
+    def trainable(self) -> Any:
+        # Keras 2 notes each layer's flag in `compile`, and puts it back for `fit`. One flag would lose the children's.
+        is_noted = sys._getframe(1).f_code.co_name == "_get_trainable_state"
+        return self.link.frozen_parts() if is_noted else self._trainable
+
+    @trainable.setter
+    def trainable(self, value: Any) -> None:
+        if isinstance(value, frozenset):
+            self.link.freeze_only(value)
+        else:
+            self._trainable = value
+
+
+def add_sublayer(host: Any, layer: Any, template: Any) -> None:
+    """Keras refuses new state on a built layer, but learns of a template only when that is called."""
+    (host._layers if is_keras_3(host) else host._self_tracked_trackables).append(layer)
+    if not _is_within(template, vars(host)):
+        # The saver goes by attributes.
+        vars(host).setdefault("called_templates", []).append(template)
+
+
+def _is_within(target: Any, value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return value is target or any(_is_within(target, part) for part in parts)
+
+
+def can_wrap(variable: tf.Variable) -> bool:
+    """Keras 3's variables have known shapes, and hold numbers."""
+    return variable.shape.is_fully_defined() and variable.dtype != tf.string
+
+
+def wrapper_for(layer: Any, variable: tf.Variable, path: str, autocast: bool = False) -> Any:
+    """Keras 3's own kind of variable around an existing one."""
+    options = {"dtype": variable.dtype.name, "trainable": variable.trainable, "autocast": autocast}
+    # Older versions would make a copy, and train that.
+    with tf.init_scope(), tf_graphs.creators([(tf_graphs.OUR_PRIORITY, lambda *_, **__: variable)]):
+        wrapper = package_of(layer).Variable(variable, name=path.replace("/", "."), **options)
+    # Later versions have made it a read-only property.
+    setattr(wrapper, "path" if "path" in vars(wrapper) else "_path", f"{layer.name}/{path}")
+    return wrapper
+
+
+def update_wrapper(wrapper: Any, settings: Settings) -> None:
+    wrapper._regularizer, wrapper._constraint = settings.regularizer, settings.constraint
+    wrapper._overwrite_with_gradient = getattr(wrapper._value, "overwrite_with_gradient", False)
+
+
+def autocast(layer: Any, variable: tf.Variable, path: str) -> Any:
+    """The variable as a weight of a layer with mixed precision: it reads as the dtype that the layer computes in."""
+    if is_keras_3(layer):
+        return wrapper_for(layer, variable, path, autocast=True)
+    base = next(cls for cls in type(layer).__mro__ if cls.__module__.endswith(".base_layer"))
+    return sys.modules[base.__module__].autocast_variable.create_autocast_variable(variable)
+
+
+def replace_weights(layer: Any, replacement: Callable[[Any], Any]) -> None:
+    """Has a layer compute with `replacement(variable)` in place of each of its own variables."""
+    if is_keras_3(layer):
+        for wrapper in layer._trainable_variables:
+            wrapper._value = replacement(wrapper._value)
+    else:
+        own = [item for item in vars(layer).items() if isinstance(item[1], tf.Variable)]
+        vars(layer).update({name: replacement(variable) for name, variable in own})

@@ -1,0 +1,179 @@
+"""`Template.trainable`, and what a frozen layer means for weights that outlive it."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import keras_hosts, keras_layers, keras_state
+from .._engine.call import KERAS_PLUGINS, Call, Plugin
+from .._engine.run import WATCHER
+from .._state.entries import VariableEntry
+from .._state.store import Store
+
+
+def set_trainable(store: Store, trainable: bool) -> None:
+    """As on a Keras layer, this overwrites the flag of everything under the template."""
+    family = store.family()
+    for member in family:
+        set_own_flag(member, trainable)
+        member.part(_Frozen).note_reached(family)
+        for layer in _kept_layers(member):
+            layer.trainable = trainable
+
+
+def set_own_flag(store: Store, trainable: bool) -> None:
+    store.set_frozen(not trainable)
+    (store.detach if trainable else store.attach)(store.part(_Frozen))
+
+
+def _kept_layers(store: Store) -> list[Any]:
+    """The Keras layers that keep some of the template's own variables."""
+    keepers = [entry.keeper() for entry in store.members.copy().values() if entry.keeper]
+    return [layer for entry in store.objects for layer in entry.layers] + list(filter(keras_layers.is_layer, keepers))
+
+
+def frozen_parts(store: Store) -> frozenset[Any]:
+    """The stores and layers under a template that are frozen."""
+    family = store.family()
+    return frozenset(
+        [*(m for m in family if m.is_frozen), *(layer for layer in _layers(family) if not layer.trainable)]
+    )
+
+
+def freeze_only(store: Store, parts: frozenset[Any]) -> None:
+    """Puts back what `frozen_parts` gave."""
+    for member in (family := store.family()):
+        set_own_flag(member, member not in parts)
+    for layer in _layers(family):
+        layer.trainable = layer not in parts
+
+
+def _layers(family: list[Store]) -> list[Any]:
+    """Each layer comes before those in it."""
+    layers = [layer for member in family for layer in _kept_layers(member)]
+    for layer in layers:
+        inner = filter(keras_layers.is_layer, keras_layers.sublayers(layer))
+        layers += [part for part in inner if not isinstance(part, keras_hosts.LiveWeights)]
+    return layers
+
+
+def frozen_paths(store: Store) -> list[str]:
+    """The children that are frozen, with "" for the template itself."""
+    return [path for path, member in {"": store, **store.descendants()}.items() if member.is_frozen]
+
+
+def freeze_paths(store: Store, paths: list[str]) -> None:
+    """Gives a template that has not been called what `frozen_paths` gave for another."""
+    if "" in paths:
+        set_own_flag(store, False)
+    if paths:
+        store.attach(_Pending(store, paths))
+
+
+class _Frozen(Plugin):
+    """In a frozen template, layers behave as frozen: batch normalization keeps its statistics."""
+
+    is_inherited = True
+
+    def __init__(self, store: Store) -> None:
+        self._store = weakref.ref(store)
+        self._reached: weakref.WeakSet[Store] = weakref.WeakSet([store])  # These have had their flag set.
+
+    def note_reached(self, stores: list[Store]) -> None:
+        self._reached.update(stores)
+
+    def start(self, call: Call) -> None:
+        if call.store not in self._reached and call.parent and call.parent.store is self._store():
+            self._reached.add(call.store)
+            set_trainable(call.store, False)
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        if call.store is self._store() and (undo := keras_layers.suspend_training(layer)):
+            call.at_end(undo, first=True)
+
+
+class _Pending(Plugin):
+    """Sets the flag of each child as the first call reaches it."""
+
+    is_inherited = True
+
+    def __init__(self, store: Store, paths: list[str]) -> None:
+        self._paths, self._folders = paths, weakref.WeakKeyDictionary({store: ""})
+
+    def start(self, call: Call) -> None:
+        if call.store not in self._folders and call.parent:
+            folder = call.parent.store.children[id(call.store)].folder_under(self._folders[call.parent.store])
+            self._folders[call.store] = folder
+            set_own_flag(call.store, folder[:-1] not in self._paths)
+
+    def returned(self, call: Call, template: Any, result: Any) -> None:
+        call.store.detach(self)
+
+
+def freeze_for(call: Call) -> None:
+    """Freezes a template whose call has begun."""
+    set_trainable(call.store, False)
+    call.attach(call.store.part(_Frozen))
+
+
+class _FrozenLayers(Plugin):
+    """A weight stays trainable if any call has had it so. A call that freezes its layer gives it no gradient."""
+
+    def __init__(self) -> None:
+        self._trained: set[int] | None = None  # The ids of such weights, once a frozen layer has been met.
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        if call.graph and call.is_outside(layer) and keras_layers.has_statistics(layer):
+            for each in (call, *call.ancestors()):
+                each.store.part(_GraphKey).watch(layer)
+        if not (layer.trainable or call.store.is_frozen or call.is_outside(layer)):
+            if self._trained is None:
+                entries = call.store.members.copy().values()
+                self._trained = {id(e.value) for e in entries if isinstance(e, VariableEntry) and e.is_trained}
+            keras_hosts.replace_weights(layer, self._without_gradient)
+
+    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        layer = keras_state.watch_layers(WATCHER) if self._trained else None
+        return value if getattr(layer, "trainable", True) else self._without_gradient(value)
+
+    def _without_gradient(self, variable: Any) -> Any:
+        if id(variable) not in (self._trained or ()):
+            return variable
+        value = tf.stop_gradient(variable)
+        value.assign = variable.assign  # A layer may give its weight a starting value.
+        return value
+
+
+KERAS_PLUGINS.append(_FrozenLayers)
+
+
+class _GraphKey:
+    """What a graph of the template depends on, besides its arguments."""
+
+    def __init__(self, store: Store) -> None:
+        self._changes_seen = -1
+        self._fixed: Hashable = None
+        self._layers: list[weakref.ref[Any]] = []  # Those from outside whose statistics stop when they are frozen.
+
+    def watch(self, layer: Any) -> None:
+        if all(known() is not layer for known in self._layers):
+            self._layers = [*self._layers, weakref.ref(layer)]
+
+    def of(self, store: Store) -> Hashable:
+        if self._changes_seen != Store.changes:
+            self._changes_seen = Store.changes
+            self._fixed = tuple(
+                (m.number, m.is_frozen, m.revision) for m in store.family() if m.is_frozen or m.revision
+            )
+        return (
+            (self._fixed, *[getattr(layer(), "trainable", None) for layer in self._layers])
+            if self._layers
+            else self._fixed
+        )
+
+
+def graph_key(store: Store) -> Hashable:
+    """Changes when the template, a child or a layer is frozen or unfrozen, or when a `once` layer changes weights."""
+    return store.part(_GraphKey).of(store)
