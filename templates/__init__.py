@@ -7,6 +7,7 @@ with _versions.explaining_moved_names():
     from ._cells import wrap_cell
     from ._decorators import make_template, template
     from ._errors import TemplateError
+    from ._features.outputs import expose
     from ._inside import get_variable, once, scope, scratch
     from ._layers import as_layer
     from ._template import Template
@@ -15,6 +16,7 @@ __all__ = [
     "Template",
     "TemplateError",
     "as_layer",
+    "expose",
     "get_variable",
     "make_template",
     "once",

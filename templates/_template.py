@@ -17,7 +17,7 @@ from ._engine.call import running
 from ._engine.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._features import checkpoints, cloning, freezing, keras_saving, loading, summary, values
+from ._features import checkpoints, cloning, freezing, graph_names, keras_saving, loading, summary, variants  # noqa: F401
 from ._features.children import Inner, ModuleView, children_of
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
@@ -256,7 +256,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         """
         return loading.load(self._store, source, prefix, strict, rename=rename)
 
-    def with_values(self, mapping: Mapping[str, Any]) -> Callable[P, R]:
+    def with_values(self, mapping: Mapping[str, Any]) -> variants.WithValues[P, R]:
         """A function that runs the template with these values in place of the variables at their paths.
 
         >>> @template
@@ -265,11 +265,37 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> float(shift(1.0)), float(shift.with_values({"bias": 5.0})(1.0))
         (2.0, 6.0)
         """
-        return values.with_values(self, mapping)
+        return variants.WithValues(self, mapping)
 
-    def summary(self) -> str:
-        """A table of the variables, with totals. Print it, or end a notebook cell with it."""
-        return summary.summarize(self._store)
+    def with_outputs(self, *patterns: str) -> variants.WithOutputs[P, R]:
+        """A function that runs the template and returns `(result, outputs)`.
+
+        `outputs` maps the path of each child, Keras layer and Sonnet module that was called, and of each value
+        given to `expose`, to a list of its outputs in the order of the calls.
+
+        Args:
+            *patterns: `fnmatch` patterns for the paths to return. With none, it has all that a graph could return.
+
+        >>> @template
+        ... def net(x):
+        ...     return tf.keras.layers.Dense(1)(tf.keras.layers.Dense(8, name="hidden")(x))
+        >>> result, outputs = net.with_outputs("hid*")(tf.ones([2, 3]))
+        >>> outputs["hidden"][0].shape
+        TensorShape([2, 8])
+        """
+        return variants.WithOutputs(self, patterns)
+
+    def _without_graphs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Prepares for a call that must run the function itself, and gives the arguments for it."""
+        return args, kwargs
+
+    def summary(self, /, *args: Any, **kwargs: Any) -> str:
+        """A table to print, or to end a notebook cell with.
+
+        Without arguments it has the variables. Given tensors or `tf.TensorSpec`s, it traces the template as `build`
+        does, and has the tree of calls with their output shapes and parameters.
+        """
+        return summary.summarize(self, args, kwargs)
 
     def __repr__(self) -> str:
         state = f"built, {summary.parameter_count(self._store):,} parameters" if self.built else "not built"

@@ -10,10 +10,12 @@ from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+import tensorflow as tf
 import wrapt
 
 from . import tf_graphs
 from .keras_layers import name_of
+from .roles import KERAS_PACKAGES
 
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
 _KERAS_2_STATES = (
@@ -119,9 +121,86 @@ class _WatchedNameScopes(wrapt.ObjectProxy):
 class _WatchedCallContext(wrapt.ObjectProxy):
     """Stands in for Keras 2's call context, which each layer enters as it is called."""
 
+    _self_entering: Any = None  # The context that the layer is about to enter.
+
     def enter(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        self._self_watcher.layer_called(layer)
-        return self.__wrapped__.enter(layer, *args, **kwargs)
+        self._self_entering = self.__wrapped__.enter(layer, *args, **kwargs)
+        try:
+            self._self_watcher.layer_called(layer)
+            return self._self_entering
+        finally:
+            self._self_entering = None
+
+
+class LayerEntry:
+    """A layer that is about to build or run. Make it while `Watcher.layer_called` reports that layer."""
+
+    def __init__(self) -> None:
+        proxy: Any = sys._getframe(1)
+        while proxy.f_code not in (_WatchedNameScopes.append.__code__, _WatchedCallContext.enter.__code__):
+            proxy = proxy.f_back
+        self._is_keras_3 = proxy.f_code.co_name == "append"
+        self.frame: FrameType = proxy.f_back.f_back if self._is_keras_3 else proxy.f_back
+        holder, name = ("scope", "_tf_name_scope") if self._is_keras_3 else ("self", "_self_entering")
+        self._context = getattr(proxy.f_locals[holder], name)
+        if type(self._context) is not _LayerContext:
+            self._context = _LayerContext(self._context, self.frame)
+            setattr(proxy.f_locals[holder], name, self._context)
+
+    @property
+    def is_call(self) -> bool:
+        """False if the layer only builds. Keras 3 does that in `__call__` too, before it has a call context."""
+        return self.frame.f_code.co_name == "__call__" and "call_context" in self.frame.f_locals
+
+    def name_ops(self, name: str) -> None:
+        """Puts the layer's ops under this name. Unlike Keras 3's own, it gets no number if it is used again."""
+        scope = "/".join(filter(None, [tf.get_current_name_scope(), name])) + "/"
+        if self._is_keras_3:
+            self._context.inner = tf.name_scope(scope)
+        elif self.is_call and not has_variable_scope(layer := self.frame.f_locals["self"]):
+            restore = functools.partial(vars(layer).pop, "_name_scope", None)
+            vars(layer)["_name_scope"] = lambda: (restore(), scope)[1]
+            self.on_exit(lambda _: restore())
+
+    def on_exit(self, action: Callable[[Any], object]) -> None:
+        """Has `action` called with the layer's output, or with None if the layer fails or only infers shapes."""
+        self._context.actions.append(action)
+
+
+class _LayerContext:
+    """Stands in for the context that one call of a layer runs in."""
+
+    def __init__(self, inner: Any, frame: FrameType) -> None:
+        self.inner, self._frame = inner, frame
+        self.actions: list[Callable[[Any], object]] = []
+
+    def __enter__(self) -> Any:
+        return self.inner.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.inner.__exit__(*error)
+        output = self._frame.f_locals.get("outputs") if self.actions and error[0] is None else None
+        # The frame refers to this object, and a cycle would keep its tensors.
+        del self._frame
+        for action in self.actions:
+            action(None if _is_placeholder(output) else output)
+
+
+def _is_placeholder(output: Any) -> bool:
+    if isinstance(output, (list, tuple, dict)):
+        return any(map(_is_placeholder, output.values() if isinstance(output, dict) else output))
+    return type(output).__name__.endswith("KerasTensor")
+
+
+def has_variable_scope(layer: Any) -> bool:
+    """Whether it is one of TF1's layers, which run in a variable scope of their own."""
+    return vars(layer).get("_current_scope") is not None
+
+
+def is_rnn_loop(frame: FrameType) -> bool:
+    """Whether this is the function that runs a cell once to learn its shapes, and then in a `tf.while_loop`."""
+    is_rnn = frame.f_code.co_name == "rnn" and str(frame.f_globals.get("__name__")).startswith(KERAS_PACKAGES)
+    return is_rnn and not frame.f_locals.get("unroll", True)
 
 
 def watch_layers(watcher: Watcher) -> Any:

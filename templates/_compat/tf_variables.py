@@ -99,3 +99,9 @@ def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> N
     """Sets what Keras decides after creation; both properties are read-only."""
     for part in (variable, *getattr(variable, "_values", ())):
         part._trainable, part._constraint = trainable, constraint
+
+
+def used_in_trace() -> list[tf.Variable]:
+    """The variables from outside that the graph being traced has used so far."""
+    used = tf.compat.v1.get_default_graph()._watched_variables
+    return sorted((each for each in used if not getattr(each, "_in_graph_mode", False)), key=lambda each: each.name)

@@ -59,6 +59,12 @@ def key_for(call: Call, layers: Sequence[Any], weight: Hashable, key: Key, repet
     return call.store.key_of_weight((places, weight, call.passes.add(inside)), key)
 
 
+def place_of(call: Call, layer: Any) -> Key | None:
+    """Where the call constructed a layer, if that is known."""
+    construction = call.part(_Constructions).get(id(layer))
+    return construction.key if construction and isinstance(construction.key, Key) else None
+
+
 def is_made_before_tensor_loops(call: Call, layer: Any) -> bool:
     """Whether a layer is known to be one object, however many turns call it."""
     construction = call.part(_Constructions).get(id(layer))

@@ -1,22 +1,21 @@
 """`Template.with_values`: calls a template with other values in place of its variables."""
 
+import contextlib
 import gc
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from .._compat.roles import Role
-from .._compat.tf_tracing import unconverted
 from .._engine.call import Call, Plugin
 from .._engine.checks import repeated_by
-from .._engine.run import run
 from .._errors import listing, refusal
 from .._stack.frames import follow
 from .._stack.reach import Reach
 from .._state.entries import VariableEntry, spec_of
-from .._state.store import Store
+from .._state.store import HasStore, Store
 
 
 class Values(Plugin):
@@ -51,36 +50,37 @@ class Values(Plugin):
         return self._values[id(entry.value)]
 
 
-def with_values(template: Any, mapping: Mapping[str, Any]) -> Callable[..., Any]:
-    store: Store = template._store
-    if not store.built:
-        raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
-    named = store.named()
-    if unknown := [path for path in mapping if path not in named]:
-        raise refusal(
-            store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}"
-        )
-    values = {id(named[path].value): _checked(store, path, named[path], value) for path, value in mapping.items()}
-    entries = {path: named[path] for path in mapping}
-    unseen = (child for member in store.family() for child, entry in member.live_children() if entry.is_unseen)
-    for _, entry in (pair for child in unseen for pair in child.variables()):
-        if id(entry.value) in values:
-            raise _cannot_replace(store, entry.path, entry)
+class Replacements:
+    """The checked values for one template, for any number of calls."""
 
-    @unconverted
-    def call(*args: Any, **kwargs: Any) -> Any:
-        for path, entry in entries.items():
+    def __init__(self, template: HasStore, mapping: Mapping[str, Any]) -> None:
+        self._template, store = template, template._store
+        if not store.built:
+            raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
+        named = store.named()
+        if unknown := [path for path in mapping if path not in named]:
+            raise refusal(
+                store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}"
+            )
+        self.mapping, self._entries = dict(mapping), {path: named[path] for path in mapping}
+        self._values = {id(e.value): _checked(store, path, e, mapping[path]) for path, e in self._entries.items()}
+        unseen = (child for member in store.family() for child, entry in member.live_children() if entry.is_unseen)
+        for _, entry in (pair for child in unseen for pair in child.variables()):
+            if id(entry.value) in self._values:
+                raise _cannot_replace(store, entry.path, entry)
+
+    @contextlib.contextmanager
+    def for_one_call(self) -> Iterator[Values]:
+        store = self._template._store
+        for path, entry in self._entries.items():
             if _is_traced_in(entry):
                 raise _cannot_replace(store, path, entry)
-        plugin, around = Values(values), Reach([template.func])
-        result = run(template, template.func, args, kwargs, plugin)
-        for path, entry in entries.items():
+        plugin, around = Values(self._values), Reach([self._template._func])
+        yield plugin
+        for path, entry in self._entries.items():
             # The function did not ask for it. That is fine, unless it has it some other way.
             if id(entry.value) not in plugin.used and entry.value in around:
                 raise _cannot_replace(store, path, entry)
-        return result
-
-    return call
 
 
 def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:

@@ -42,6 +42,10 @@ class Paths:
     def folder_of(self, owner: object) -> str | None:
         return self._folders.get(id(owner))
 
+    def folders(self) -> dict[int, str]:
+        """The folder of each object that has one, by its id."""
+        return self._folders.copy()
+
     def choose_folder(self, owner: object, base: str) -> str:
         """The folder of an object's variables: the one that it has, or else `base` with the next free number."""
         return self.folder_of(owner) or self.give_folder(owner, self.take_numbered(base) + "/")
@@ -63,7 +67,7 @@ class Paths:
             if folder[:-1] not in self._taken:
                 self._folders.pop(owner, None)
 
-    def __contains__(self, path: str) -> bool:
+    def __contains__(self, path: object) -> bool:
         return path in self._taken
 
     def check_numbering(self, template_name: str, ours: Iterable[str], saved: Iterable[str]) -> None:

@@ -1,0 +1,30 @@
+"""Names the ops of a layer after its path, in place of the name that Keras has counted up."""
+
+from typing import Any
+
+from .._compat import keras_state, tf_graphs
+from .._engine.call import KERAS_PLUGINS, Call, Plugin
+from .._stack.frames import follow
+from .blocks import Blocks
+from .situations import enclosure_of, is_rehearsal
+
+
+class _GraphNames(Plugin):
+    """An eager first call has no ops to name, but shows which layer has which path."""
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        is_traced = not tf_graphs.executing_eagerly()
+        if not (is_traced or call.is_first):
+            return
+        entry, name = keras_state.LayerEntry(), keras_state.label(layer)[0]
+        if entry.is_call and not is_rehearsal(call, entry.frame, stack := follow(entry.frame, call.frame)):
+            is_in_the_open = enclosure_of(call, stack) is None
+            blocks = call.part(Blocks).running(call, stack, is_in_the_open)
+            if is_in_the_open and blocks and blocks[-1].owner is layer:
+                name = blocks[-1].path.removeprefix(f"{blocks[-2].path}/" if blocks[1:] else call.scope.folder)
+        # In a v1 graph, a variable's name in checkpoints comes from that of the ops around it.
+        if is_traced and not call.store.graph and (name := tf_graphs.op_name(name).strip("/")):
+            entry.name_ops(name)
+
+
+KERAS_PLUGINS.append(_GraphNames)
