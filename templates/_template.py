@@ -149,6 +149,10 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     def trainable(self, trainable: bool) -> None:
         freezing.set_trainable(self._store, bool(trainable))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `tf.Module` skips a value that the attribute has already, but a child's flag may differ.
+        (object.__setattr__ if name == "trainable" else tf.Module.__setattr__)(self, name, value)
+
     @property
     def variables(self) -> list[tf.Variable]:
         """The variables of this template and of those that it calls, in order of creation, with local ones last."""

@@ -1,6 +1,7 @@
 """Giving a Keras layer weights that it did not make, and that it looks up each time it is asked for them."""
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ class Lender(Protocol):
     """What a `LiveWeights` layer asks."""
 
     def weights(self, trainable: bool) -> list[Any]: ...
+
+    def seeds(self) -> list[Any]: ...
 
     def penalties(self) -> list[Callable[[], Any]]: ...
 
@@ -37,6 +40,7 @@ class LiveWeights:
 
     _trainable_variables = _trainable_weights = _asking(lambda link: link.weights(trainable=True))
     _non_trainable_variables = _non_trainable_weights = _asking(lambda link: link.weights(trainable=False))
+    _seed_generators = _asking(lambda link: [types.SimpleNamespace(state=state) for state in link.seeds()])
     _callable_losses = _asking(lambda link: link.penalties())
 
     @property

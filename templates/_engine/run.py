@@ -77,8 +77,8 @@ def run(
         _abandon(call)
         if call.graph and isinstance(error, Exception):
             # A traced parent does the same for its own frames.
-            stop = parent.frame if parent and parent.graph else None
-            raise error.with_traceback(readable(error.__traceback__, sys._getframe(1), stop))  # noqa: B904
+            caller = None if parent and parent.graph else sys._getframe(1)
+            raise error.with_traceback(readable(error.__traceback__, caller))  # noqa: B904
         raise
     finally:
         # No function is called here, so that Ctrl-C cannot come between these.

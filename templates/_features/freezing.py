@@ -19,8 +19,8 @@ def set_trainable(store: Store, trainable: bool) -> None:
     for member in family:
         set_own_flag(member, trainable)
         member.part(_Frozen).note_reached(family)
-        for layer in _kept_layers(member):
-            layer.trainable = trainable
+    for layer in _layers(family):
+        layer.trainable = trainable
 
 
 def set_own_flag(store: Store, trainable: bool) -> None:

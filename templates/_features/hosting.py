@@ -13,6 +13,7 @@ from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.store import Store
 from . import freezing
+from .idle import is_seed
 
 
 def host_of(call: Call) -> Any:
@@ -139,7 +140,12 @@ class _Link:
             return [entry.value for entry in entries.values() if entry.settings.trainable == trainable]
         # In Keras 3 a frozen weight keeps its place in the order, and has a flag of its own.
         wanted = ((path, entry) for path, entry in entries.items() if entry.value.trainable == trainable)
-        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in wanted]
+        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in wanted if not is_seed(path)]
+
+    def seeds(self) -> list[Any]:
+        """Keras 3 has random state among a layer's variables, but not among its weights."""
+        entries, hosted = self._entries() if self._is_keras_3 else {}, self.store.part(Hosted)
+        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in entries.items() if is_seed(path)]
 
     def penalties(self) -> list[Callable[[], Any]]:
         pairs = [(entry.settings.regularizer, entry.value) for entry in self._entries().values()]

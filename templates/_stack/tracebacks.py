@@ -6,7 +6,6 @@ AutoGraph does that by raising another exception, which may have another type. T
 import ast
 import sys
 import traceback
-from collections.abc import Iterator
 from types import FrameType, TracebackType
 
 import tensorflow as tf
@@ -16,10 +15,10 @@ from .._errors import PACKAGE
 from .sites import describe
 
 
-def readable(inner: TracebackType | None, caller: FrameType, stop: FrameType | None) -> TracebackType | None:
-    """The traceback of an error in a traced call. It starts with the converted callers, from `stop` on."""
-    outer = [(frame, frame.f_lasti, line) for frame, line in _callers(caller, stop) if _is_generated(frame)]
-    entries = outer[::-1]
+def readable(inner: TracebackType | None, caller: FrameType | None) -> TracebackType | None:
+    """The traceback of an error in a traced call. It starts with the converted frames around `caller`."""
+    outer = traceback.walk_stack(caller) if caller else ()
+    entries = [(frame, frame.f_lasti, line) for frame, line in outer if _is_generated(frame)][::-1]
     while inner:
         entries.append((inner.tb_frame, inner.tb_lasti, inner.tb_lineno))
         inner = inner.tb_next
@@ -33,13 +32,6 @@ def readable(inner: TracebackType | None, caller: FrameType, stop: FrameType | N
         elif result is None or not _is_hidden(frame):
             result = TracebackType(result, frame, offset, line)
     return result
-
-
-def _callers(frame: FrameType, stop: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    for outer, line in traceback.walk_stack(frame):
-        if outer is stop:
-            return
-        yield outer, line
 
 
 def _is_generated(frame: FrameType) -> bool:

@@ -381,3 +381,11 @@ def test_another_graph():
             model(tf.ones([2, 3]))
         model.clone()(tf.ones([2, 3]))
         assert len(v1.global_variables()) == 1
+
+
+def test_a_template_without_variables_works_in_any_graph():
+    double = template(lambda x: make_template("inner", lambda: x * 2)())
+    for _ in range(2):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            assert session.run(double(tf.constant(2.0))) == 4
+    assert float(double(tf.constant(3.0))) == 6

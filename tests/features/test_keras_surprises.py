@@ -1,0 +1,260 @@
+"""Templates on `keras.Input`, cells in models, and Keras's less common variables. The oracle is plain Keras."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import KERAS_3, TF_VERSION, assert_close, keras, python
+
+from templates import TemplateError, as_layer, get_variable, make_template, template, wrap_cell
+
+layers = keras.layers
+X = tf.constant([[1.0, 2.0, 3.0], [0.0, -1.0, 2.0]])
+SEQUENCES = tf.reshape(tf.range(30.0) / 30, [2, 5, 3])
+keras_3_only = pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no float8, StatelessScope or other backends")
+keras_2_only = pytest.mark.skipif(KERAS_3, reason="Keras 3 itself refuses this")
+needs_keras_files = pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .weights.h5 format")
+
+
+def fitted(model, x, y):
+    model.compile(keras.optimizers.SGD(0.01), "mse")
+    return model.fit(x, y, epochs=3, verbose=0, shuffle=False).history["loss"]
+
+
+def ones(units=1, **options):
+    return layers.Dense(units, use_bias=False, kernel_initializer="ones", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+@pytest.mark.parametrize("body", [lambda x: ones()(x), lambda x: x @ get_variable("w", [3, 1], initializer="ones")])
+def test_siamese_towers(body, options):
+    models = []
+    for tower in (template("tower", **options)(body), ones()):
+        a, b = keras.Input([3]), keras.Input([3])
+        models.append(keras.Model([a, b], tower(a) + tower(b)))
+    assert [(model.count_params(), sum(bool(layer.weights) for layer in model.layers)) for model in models] == [
+        (3, 1)
+    ] * 2
+    assert_close(*(fitted(model, [X, 2 * X], X[:, :1]) for model in models))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net, a: net({"x": a}, 2),
+        lambda net, a: net(inputs={"x": a}, units=2),
+        lambda net, a: net({"x": a}, 2, False),
+    ],
+)
+def test_the_ways_to_pass_an_input(call):
+    net = template(lambda inputs, units, training=False: ones(units)(inputs["x"]))
+    model = keras.Model(a := keras.Input([3]), call(net, a))
+    assert_close(model(X), np.tile([[6.0], [1.0]], 2))
+    assert len(model.trainable_weights) == 1
+
+
+def test_an_argument_that_keras_would_drop():
+    with pytest.raises(TemplateError, match="passes training only to a function with such a parameter"):
+        template(lambda x, **options: x)(keras.Input([3]), training=True)
+
+
+# Cells
+
+
+def step(x, h):
+    h = tf.tanh(tf.concat([x, h], 1) @ get_variable("w", [x.shape[-1] + 4, 4]))
+    return h, h
+
+
+def cell():
+    return wrap_cell(step, state_size=4)
+
+
+RNNS = {
+    "plain": (lambda: layers.RNN(cell()), 28),
+    "stacked": (lambda: layers.RNN([cell(), cell()]), 60),
+    "bidirectional": (lambda: layers.Bidirectional(layers.RNN(cell())), 56),
+    "keras_cell": (lambda: layers.RNN(wrap_cell(layers.SimpleRNNCell(4))), 32),
+}
+
+
+@pytest.mark.parametrize("name", RNNS)
+def test_a_built_model_has_the_cells_weights(name):
+    first, second = (keras.Sequential([keras.Input([5, 3]), RNNS[name][0]()]) for _ in range(2))
+    assert first.count_params() == RNNS[name][1]
+    second.set_weights(first.get_weights())
+    assert_close(second(SEQUENCES), first(SEQUENCES))
+    clone = keras.models.clone_model(first)
+    assert not np.allclose(clone(SEQUENCES), first(SEQUENCES))
+    clone.set_weights(first.get_weights())
+    assert_close(clone(SEQUENCES), first(SEQUENCES))
+
+
+def test_a_cell_on_integers_and_one_that_is_built():
+    def lookup(ids, h):
+        return (h + tf.gather(get_variable("table", [7, 4]), ids[:, 0]),) * 2
+
+    built = cell()
+    built(X, tf.zeros([2, 4]))
+    on_ids = keras.Sequential([keras.Input([5, 1], dtype="int32"), layers.RNN(wrap_cell(lookup, state_size=4))])
+    assert on_ids.count_params() == keras.Sequential([keras.Input([5, 3]), layers.RNN(built)]).count_params() == 28
+
+
+def test_each_direction_gets_its_own_captured_template():
+    inner = template(step)
+    model = keras.Sequential([keras.Input([5, 3])])
+    model.add(layers.Bidirectional(layers.RNN(wrap_cell(lambda x, h: inner(x, h), state_size=4))))
+    assert model.count_params() == 56
+
+
+@needs_keras_files
+def test_an_unregistered_function_is_copied_but_not_saved(tmp_path):
+    model = keras.Sequential([keras.Input([5, 3]), layers.RNN(cell())])
+    for save in (lambda: model.save(tmp_path / "m.keras"), model.to_json):
+        with pytest.raises(TemplateError, match="is registered"):
+            save()
+    config = layers.RNN(cell()).get_config()
+    keras.backend.clear_session(), gc.collect()
+    with pytest.raises(Exception, match="works only while its template exists"):
+        layers.RNN.from_config(config)
+
+
+class KerasCell(layers.Layer):
+    state_size = 4
+
+    def build(self, shape):
+        self.w = self.add_weight(name="w", shape=[7, 4])
+
+    def call(self, x, states):
+        h = tf.tanh(tf.concat([x, states[0]], 1) @ tf.convert_to_tensor(self.w))
+        return h, [h]
+
+
+@pytest.mark.parametrize("body", [step, lambda x, h: (ones(4, activation="tanh")(tf.concat([x, h], 1)),) * 2])
+def test_mixed_precision(body):
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    try:
+        cells = wrap_cell(body, state_size=4), KerasCell()
+        ours, theirs = (keras.Sequential([keras.Input([5, 3]), layers.RNN(each)]) for each in cells)
+        ours.set_weights(theirs.get_weights())
+        assert (ours(SEQUENCES).dtype, cells[0].variables[0].dtype) == (tf.bfloat16, tf.float32)
+        assert_close(*(fitted(model, SEQUENCES, tf.ones([2, 4])) for model in (ours, theirs)), tolerance=0.02)
+        assert_close(ours.get_weights(), theirs.get_weights(), tolerance=0.002)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda cell: (
+            keras.Sequential([keras.Input([5, 3]), layers.RNN(cell)]).layers[0].compute_output_shape((2, 5, 3))
+        ),
+        lambda cell: tf.compat.v1.nn.dynamic_rnn(cell, SEQUENCES, dtype=tf.float32)[0][:, -1].shape,
+    ],
+)
+def test_a_wrong_default_output_size(use):
+    def narrow(x, h):
+        return (h := step(x, h)[0])[:, :2], h
+
+    with pytest.raises(TemplateError, match="Pass output_size=2 to wrap_cell"):
+        use(wrap_cell(narrow, state_size=4))
+    assert tuple(use(wrap_cell(narrow, state_size=4, output_size=2))) == (2, 2)
+
+
+# Less common variables
+
+
+@keras_3_only
+def test_float8():
+    def make():
+        return ones(2, dtype="float8_from_float32")
+
+    ours, theirs = (
+        keras.Sequential([keras.Input([3]), each]) for each in (as_layer(template(lambda x: make()(x))), make())
+    )
+    assert_close(fitted(ours, X, X[:, :2]), fitted(theirs, X, X[:, :2]))
+    assert_close(ours.get_weights(), theirs.get_weights())
+
+
+@keras_3_only
+def test_stateless_scope():
+    def inside(x):
+        with keras.StatelessScope():
+            return ones()(x)
+
+    with pytest.raises(TemplateError, match="builds under keras"):
+        template(inside)(X)
+    with keras.StatelessScope(), pytest.raises(TemplateError, match="StatelessScope cannot replace"):
+        template(lambda x: ones()(x))(X)
+
+
+@keras_3_only
+def test_another_backend(monkeypatch):
+    monkeypatch.setitem(os.environ, "KERAS_BACKEND", "jax")
+    program = """
+try:
+    import tensorflow as tf, templates
+    templates.template(lambda x: tf.keras.layers.Dense(2)(x))(tf.ones([1, 3]).numpy())
+except (ImportError, ValueError) as error:
+    print(error)
+"""
+    assert "Set KERAS_BACKEND=tensorflow" in python("-c", program)
+
+
+def remembering(x):
+    tf.Variable("hello", trainable=False, name="text")
+    tf.Variable(tf.zeros([0]), shape=[None], trainable=False, name="seen")
+    return x * get_variable("w", [])
+
+
+@needs_keras_files
+def test_strings_and_unknown_dimensions_are_saved(tmp_path):
+    nets = [make_template("net", remembering) for _ in range(2)]
+    first, second = (keras.Sequential([keras.Input([3]), as_layer(net)]) for net in nets)
+    nets[0].load({"text": "bye\0", "seen": [1.0, 2.0], "w": 3.0})
+    first.save_weights(str(tmp_path / "m.weights.h5"))
+    second.load_weights(str(tmp_path / "m.weights.h5"))
+    assert [np.asarray(variable.numpy(), object).tolist() for variable in nets[1].variables] == [b"bye\0", [1, 2], 3]
+    assert second.count_params() == 1
+
+
+def test_a_trainable_variable_of_unknown_shape():
+    layer = as_layer(template(lambda x: x * tf.Variable([1.0], shape=[None])))
+    with pytest.raises(TemplateError, match="Give it a fixed shape, or pass trainable=False"):
+        layer(X), layer.weights
+
+
+@keras_2_only
+def test_add_weight_in_a_decorated_call():
+    class Scale(layers.Layer):
+        @template
+        def call(self, x):
+            w, b = (
+                self.add_weight(name=name, initializer="ones", regularizer=keras.regularizers.L2(1.0)) for name in "wb"
+            )
+            return x * w + b
+
+    layer = Scale()
+    assert [(layer(X), float(sum(layer.losses)), len(layer.weights))[1:] for _ in range(3)] == [(2.0, 2)] * 3
+
+
+@needs_keras_files
+def test_a_model_that_is_loaded_and_frozen_in_the_body(tmp_path):
+    def backbone():
+        return keras.Model(a := keras.Input([3]), ones(name="d")(a))
+
+    @template
+    def features(x):
+        net = backbone()
+        net.load_weights(file)
+        net.trainable = False
+        return net(x)
+
+    backbone().save_weights(file := str(tmp_path / "net.weights.h5"))
+    assert_close(features(X), np.array([[6.0], [1.0]]))
+    assert features.trainable_variables == []
+    with pytest.raises(TemplateError, match=r"once\(function\)"):
+        features(X)
