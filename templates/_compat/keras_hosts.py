@@ -113,6 +113,17 @@ def replace_weights(layer: Any, replacement: Callable[[Any], Any]) -> None:
     if is_keras_3(layer):
         for wrapper in layer._trainable_variables:
             wrapper._value = replacement(wrapper._value)
-    else:
-        own = [item for item in vars(layer).items() if isinstance(item[1], tf.Variable)]
-        vars(layer).update({name: replacement(variable) for name, variable in own})
+    elif layer.built:
+        for name, weight in list(vars(layer).items()):
+            variable = getattr(weight, "_variable", weight) if isinstance(weight, tf.Variable) else None
+            if variable is not None and (value := replacement(variable)) is not variable:
+                # Under mixed precision the weight is a wrapper that casts.
+                vars(layer)[name] = value if weight is variable else tf.cast(value, layer.compute_dtype)
+    else:  # Keras 2 tells of a layer only before it builds.
+
+        def build(inputs: Any) -> None:
+            vars(layer).pop("_maybe_build")
+            layer._maybe_build(inputs)
+            replace_weights(layer, replacement)
+
+        vars(layer)["_maybe_build"] = build

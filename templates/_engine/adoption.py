@@ -19,7 +19,7 @@ from .._state.store import HasStore, Store
 _Weights = Sequence[tuple[tf.Variable, str, keras_layers.Weight | None]]
 
 
-def _contents(module: Any) -> tuple[_Weights, list[Any]]:
+def contents_of(module: Any) -> tuple[_Weights, list[Any]]:
     """A layer's or module's own variables, and the layers or modules in it."""
     if keras_layers.kind_of(type(module)) == "layer":
         # Compiling a model gives it metrics, and a template that it calls has its own list.
@@ -39,7 +39,7 @@ def _modules_in(modules: Sequence[Any]) -> dict[int, _Weights]:
     found = {}
     for module in (pending := list(modules)):
         if id(module) not in found:
-            found[id(module)], parts = _contents(module)
+            found[id(module)], parts = contents_of(module)
             pending += parts
     return found
 
@@ -57,7 +57,7 @@ def adopt(store: Store, module: Any, folder: str = "", once: ObjectEntry | None 
 
 
 def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, paths: dict[int, str]) -> None:
-    weights, parts = _contents(module)
+    weights, parts = contents_of(module)
     if id(module) in paths or not has_folder(module) or isinstance(module, HasStore):
         return
     paths[id(module)] = ""

@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_hosts, keras_layers, keras_state
+from .._compat import keras_hosts, keras_layers
 from .._engine.call import KERAS_PLUGINS, Call, Plugin
-from .._engine.run import WATCHER
 from .._state.entries import VariableEntry
 from .._state.store import Store
 
@@ -132,11 +131,8 @@ class _FrozenLayers(Plugin):
             if self._trained is None:
                 entries = call.store.members.copy().values()
                 self._trained = {id(e.value) for e in entries if isinstance(e, VariableEntry) and e.is_trained}
-            keras_hosts.replace_weights(layer, self._without_gradient)
-
-    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
-        layer = keras_state.watch_layers(WATCHER) if self._trained else None
-        return value if getattr(layer, "trainable", True) else self._without_gradient(value)
+            if self._trained:
+                keras_hosts.replace_weights(layer, self._without_gradient)
 
     def _without_gradient(self, variable: Any) -> Any:
         if id(variable) not in (self._trained or ()):

@@ -124,7 +124,7 @@ class _Link:
 
     def _can_lend(self, path: str, entry: VariableEntry) -> bool:
         """The template saves all of its variables itself, so Keras needs only those that it trains or counts."""
-        if keras_hosts.can_wrap(entry.value):
+        if not self._is_keras_3 or keras_hosts.can_wrap(entry.value):
             return True
         if entry.value.trainable and entry.value.dtype.is_floating:
             raise refusal(

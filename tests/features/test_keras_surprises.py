@@ -94,7 +94,7 @@ def test_a_built_model_has_the_cells_weights(name):
 
 def test_a_cell_on_integers_and_one_that_is_built():
     def lookup(ids, h):
-        return (h + tf.gather(get_variable("table", [7, 4]), ids[:, 0]),) * 2
+        return tf.gather(get_variable("table", [7, 4]), ids[:, 0]), h
 
     built = cell()
     built(X, tf.zeros([2, 4]))
@@ -218,9 +218,10 @@ def test_strings_and_unknown_dimensions_are_saved(tmp_path):
     first.save_weights(str(tmp_path / "m.weights.h5"))
     second.load_weights(str(tmp_path / "m.weights.h5"))
     assert [np.asarray(variable.numpy(), object).tolist() for variable in nets[1].variables] == [b"bye\0", [1, 2], 3]
-    assert second.count_params() == 1
+    assert len(second.trainable_weights) == 1
 
 
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has no variables of its own, which need a known shape")
 def test_a_trainable_variable_of_unknown_shape():
     layer = as_layer(template(lambda x: x * tf.Variable([1.0], shape=[None])))
     with pytest.raises(TemplateError, match="Give it a fixed shape, or pass trainable=False"):
@@ -256,5 +257,6 @@ def test_a_model_that_is_loaded_and_frozen_in_the_body(tmp_path):
     backbone().save_weights(file := str(tmp_path / "net.weights.h5"))
     assert_close(features(X), np.array([[6.0], [1.0]]))
     assert features.trainable_variables == []
-    with pytest.raises(TemplateError, match=r"once\(function\)"):
+    # Keras 3 puts the message in an error of its own.
+    with pytest.raises(ValueError, match=r"once\(function\)"):
         features(X)
