@@ -14,7 +14,7 @@ import tensorflow as tf
 import wrapt
 
 from . import tf_graphs
-from .keras_layers import name_of
+from .keras_layers import is_placeholder_class, name_of
 from .roles import KERAS_PACKAGES
 
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
@@ -154,7 +154,7 @@ class LayerEntry:
 
     def name_ops(self, name: str) -> None:
         """Puts the layer's ops under this name. Unlike Keras 3's own, it gets no number if it is used again."""
-        scope = "/".join(filter(None, [tf.get_current_name_scope(), name])) + "/"
+        scope = unnumbered_scope(name)
         if self._is_keras_3:
             self._context.inner = tf.name_scope(scope)
         elif self.is_call and not has_variable_scope(layer := self.frame.f_locals["self"]):
@@ -165,6 +165,11 @@ class LayerEntry:
     def on_exit(self, action: Callable[[Any], object]) -> None:
         """Has `action` called with the layer's output, or with None if the layer fails or only infers shapes."""
         self._context.actions.append(action)
+
+
+def unnumbered_scope(name: str) -> str:
+    """What to give `tf.name_scope` for `name` under the current scope, so that it adds no number."""
+    return f"{tf.get_current_name_scope()}/{name}/".lstrip("/")
 
 
 class _LayerContext:
@@ -189,7 +194,7 @@ class _LayerContext:
 def _is_placeholder(output: Any) -> bool:
     if isinstance(output, (list, tuple, dict)):
         return any(map(_is_placeholder, output.values() if isinstance(output, dict) else output))
-    return type(output).__name__.endswith("KerasTensor")
+    return is_placeholder_class(type(output))
 
 
 def has_variable_scope(layer: Any) -> bool:

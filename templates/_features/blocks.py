@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import re
 import threading
 import weakref
 from collections.abc import Container, Hashable, Iterable
@@ -17,6 +18,7 @@ from typing import Any
 
 from .._compat import keras_state
 from .._engine import constructions
+from .._engine.adoption import contents_of
 from .._engine.call import Call, Plugin
 from .._engine.numbering import numbered
 from .._engine.turns import count_pass
@@ -24,6 +26,7 @@ from .._errors import TemplateError
 from .._stack import births
 from .._stack.frames import Stack, follow
 from .._stack.owners import has_folder, owners_in
+from .._state.entries import VariableEntry
 from .._state.store import Store
 
 
@@ -129,12 +132,39 @@ class Blocks(Plugin):
         call.store.part(_KnownPaths).settle((block, _folder_of(call, block)) for block in blocks)
         for block in blocks:
             # A layer that a parent has made and passed in is the parent's.
-            folders = ((each.store, each.folder_of(block.owner)) for each in (call, *call.ancestors()))
+            folders = (
+                (each.store, each.part(_VariableFolders).of(each, block.owner)) for each in (call, *call.ancestors())
+            )
             block.has_variables_in = next(((store, folder) for store, folder in folders if folder), None)
 
 
 def _folder_of(call: Call, block: Block) -> str | None:
-    return call.folder_of(block.owner) or (block.folder if keras_state.has_variable_scope(block.owner) else None)
+    folder = call.part(_VariableFolders).of(call, block.owner)
+    return folder or (block.folder if keras_state.has_variable_scope(block.owner) else None)
+
+
+class _VariableFolders:
+    """Finds the folder of a block's variables. A copy of a template has their paths, but not whose folders they are."""
+
+    def __init__(self) -> None:
+        self._paths: dict[int, str] | None = None  # By the id of the variable, for those that have no folders.
+
+    def of(self, call: Call, owner: Any) -> str | None:
+        if self._paths is None:
+            members = call.store.members.copy().items()
+            self._paths = {id(e.value): path for path, e in members if isinstance(e, VariableEntry) and not e.folders}
+        return call.folder_of(owner) or (self._from_paths(owner, self._paths, set()) if self._paths else None)
+
+    def _from_paths(self, owner: Any, paths: dict[int, str], seen: set[int]) -> str | None:
+        seen.add(id(owner))
+        weights, parts = contents_of(owner)
+        inside = itertools.chain(
+            (paths.get(id(variable)) for variable, _, _ in weights),
+            (self._from_paths(part, paths, seen) for part in parts if id(part) not in seen),
+        )
+        folders = (path.removesuffix("/").rpartition("/")[0] for path in inside if path)
+        name = re.compile(rf"(.*/)?{re.escape(keras_state.label(owner)[0])}(_\d+)*")
+        return next((f"{folder}/" for folder in folders if name.fullmatch(folder)), None)
 
 
 def _label(call: Call, owner: Any) -> str:

@@ -22,6 +22,7 @@ from .._state.store import HasStore, Store
 from .blocks import Block
 from .losses import LatestLosses
 from .situations import Enclosure
+from .symbolic import has_keras_input
 from .visits import Recorder, Visit, VisitPaths
 
 _LONGEST_PERIOD = 12  # The most nodes that a loop without scopes can make in a turn, and still be folded.
@@ -80,8 +81,7 @@ class _TreeRecorder(Recorder):
     """Also notes the variables that functions ask for themselves, so that a scope without layers is in its place."""
 
     def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
-        if not entry.folders:
-            self.note(call, sys._getframe(1), entry)
+        self.note(call, sys._getframe(1), entry)
         return value
 
 
@@ -97,8 +97,17 @@ def trace_tree(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any]
             # The losses of the latest real call stay readable.
             with contextlib.suppress(TemplateError):
                 stack.callback(store.part(LatestLosses).replace, store, tuple(store.part(LatestLosses).terms()))
-        tf_tracing.trace_once(record, args, kwargs)
+        tf_tracing.trace_once(record, tuple(map(_with_specs, args)), {k: _with_specs(v) for k, v in kwargs.items()})
     return _Tree(recorder.root).finish(used)
+
+
+def _with_specs(value: Any) -> Any:
+    """An argument with a spec in place of each `keras.Input`."""
+
+    def spec(leaf: Any) -> Any:
+        return tf.TensorSpec(leaf.shape, leaf.dtype) if has_keras_input([leaf]) else leaf
+
+    return tf.nest.map_structure(spec, value) if has_keras_input([value]) else value
 
 
 class _Tree:
@@ -108,7 +117,7 @@ class _Tree:
         self._paths, self._store = VisitPaths(root), root.store
         self._root = Node("", root.store.name, "template", _describe(root.output))
         self._first = {"": self._root}  # The node that has the parameters of each path.
-        self._shared_variables: set[int] = set()
+        self._is_shared: dict[int, bool] = {}  # By id, for each variable that the call has asked for.
         self._add_children(self._root, root)
 
     def _add_children(self, node: Node, visit: Visit) -> None:
@@ -117,9 +126,9 @@ class _Tree:
             path, around = self._paths.path_of(child), self._paths.folder_around(child)
             if isinstance(child.subject, VariableEntry):
                 self._scope_under(node, around)
-                (self._shared_variables if id(child.subject.value) in requested else requested).add(
-                    id(child.subject.value)
-                )
+                variable = id(child.subject.value)
+                self._is_shared[variable] = self._is_shared.get(variable, False) or variable in requested
+                requested.add(variable)
             elif child.has_output and path:
                 # One of TF1's layers has opened its scope by the time that it is seen.
                 around = path[: path.rfind("/") + 1] if around == f"{path}/" else around
@@ -184,11 +193,11 @@ class _Tree:
         while folder not in self._first:
             folder = folder[: folder.rfind("/", 0, -1) + 1]
         node = self._first[folder]
-        if node.owner is None and path.count("/") > folder.count("/") + (not entry.folders):
-            node, folder = self._scope_under(node, whole), whole  # What this call did not run.
+        if node.owner is None and id(entry.value) not in self._is_shared:  # The call did not run what has it.
+            node, folder = self._scope_under(node, whole), whole
         name = path.removeprefix(folder)
         node.parameters.append(_parameter(name, entry.value, entry.settings.trainable))
-        if id(entry.value) in self._shared_variables:
+        if self._is_shared.get(id(entry.value)):
             node.notes.append(f"{name} is shared")
 
 

@@ -84,6 +84,7 @@ def _out_of_sight(paths: VisitPaths) -> Iterator[str]:
         for entry in store.members.copy().values():
             if isinstance(entry, VariableEntry) and entry.traced_in:
                 yield from (prefix + folder[:-1] for folder in entry.folders if folder)
+                yield from [prefix[:-1]] if prefix else ()
 
 
 def _matching(store: Store, pattern: str, paths: Collection[str], enclosed: dict[str, Enclosure]) -> list[str]:

@@ -92,6 +92,8 @@ def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:
             f"with_values cannot replace {path!r} (from {entry.where}): each call assigns it a starting value. "
             "Pass that value to the variable's constructor instead.",
         )
+    if value is None:
+        raise refusal(store.name, f"with_values got None for {path!r}. Leave a path out to use the variable itself.")
     wanted = spec_of(entry.value)
     if not tf.is_tensor(value):
         value = tf.convert_to_tensor(value, dtype_hint=wanted.dtype)

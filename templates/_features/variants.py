@@ -9,7 +9,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from .._compat.tf_tracing import unconverted
 from .._engine.call import Call, Plugin
 from .._engine.run import run
+from .._errors import refusal
 from . import outputs
+from .symbolic import has_keras_input
 from .values import Replacements
 from .visits import Recorder
 
@@ -46,6 +48,12 @@ class WithOutputs(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, outputs.Outputs]:
         template, recorder = self._template, Recorder()
+        if has_keras_input([*args, *kwargs.values()]):
+            raise refusal(
+                template.name,
+                "with_outputs needs tensors, and a keras.Input is none. Call it in another template, which returns "
+                "the outputs that the model should have.",
+            )
         inputs, named = template._without_graphs(args, kwargs)
         with self._replacements.for_one_call() if self._replacements else contextlib.nullcontext(None) as values:
             plugin = _Several(values, recorder) if values else recorder

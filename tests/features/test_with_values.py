@@ -117,3 +117,11 @@ def test_a_function_made_on_each_call_is_no_obstacle():
     model = template("model")(lambda x: tf.vectorized_map(lambda row: row * tf.Variable(2.0, name="w"), x))
     model(X)
     assert_close([model.with_values({"w": 3.0})(X), model(X)], [3 * X, 2 * X])
+
+
+def test_none_is_no_value():
+    model = template("model")(lambda: tf.Variable(2.0, name="a") * tf.Variable(3.0, name="b"))
+    model()
+    with pytest.raises(TemplateError, match="got None for 'b'"):
+        model.with_values({"a": 5.0, "b": None})
+    assert_close(model.with_values({"a": 5.0})(), 15.0)
