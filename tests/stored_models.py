@@ -141,3 +141,34 @@ def looped(x, heads=("a", "b"), skipped=None):
         with v1.variable_scope(None, default_name="head"):
             x = x + snt.Linear(3)(X) * len(head)
     return shared(x) * tf.Variable(float(len(x.shape) + len(heads)), name="count")
+
+
+def with_kept_models():
+    pretrained = [keras.layers.Dense(3, kernel_initializer="ones") for _ in range(2)]
+    pretrained[1](pretrained[0](X))
+
+    def quantized():
+        layer = keras.layers.Dense(3)
+        layer.build((None, 3))
+        layer.quantize("int8")
+        return layer
+
+    class Pair(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = pretrained[0], keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+    @template
+    def model(x):
+        return once(Pair, "pair")(once(lambda: pretrained[1], "base")(once(quantized, "small")(x)))
+
+    return model
+
+
+@keras.utils.register_keras_serializable("stored")
+def with_a_note(x):
+    tf.Variable("", trainable=False, name="note")
+    return make_template("trunk", lambda x: keras.layers.Dense(3)(x))(x) * tf.Variable(2.0, name="gain")

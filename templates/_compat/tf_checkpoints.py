@@ -94,6 +94,7 @@ class SavedNode:
                 stand_ins.append(note := Note())
                 note._maybe_initialize_trackable()
                 objects[node], note._update_uid = note, self.checkpoint.restore_uid
+                self.checkpoint.matched_proto_ids.add(node)  # Or TensorFlow warns of it when the status is freed.
                 pending += [child.node_id for child in nodes[node].children]
 
     def waiting_children(self) -> dict[str, bool]:

@@ -77,9 +77,38 @@ def test_origins_are_the_same_in_every_version(mode):
     assert origins.as_name(origins.describe(model._store)).encode() in graph
 
 
+@pytest.mark.skipif(not KERAS_3, reason="Keras 2 cannot quantize")
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_checkpoint_that_lacks_a_built_model_and_has_a_weight_from_before_quantizing(is_built):
+    restored, loaded = stored_models.with_kept_models(), stored_models.with_kept_models()
+    if is_built:
+        restored(X), loaded(X)
+    status = tf.train.Checkpoint(m=restored).read(str(GOLDEN / "kept_models"))
+    loaded.load(GOLDEN / "kept_models")
+    assert_close([restored(X), loaded(X)], expected("kept_models") * 2)
+    status.assert_consumed()
+
+
+@pytest.mark.skipif(not KERAS_3, reason="The file is of Keras 3")
+def test_a_keras_file_with_a_string_and_a_frozen_child():
+    model = keras.models.load_model(GOLDEN / "keras3_frozen.keras")
+    assert_close([model(X)], expected("keras3_frozen"))
+    assert len(model.trainable_weights) == 1
+    assert model.layers[0].template.named_variables["note"].numpy() == b"saved"
+
+
 def write(name):
     path = str(GOLDEN / name)
-    if name in (*OURS, "tensorflows_checkpoint"):
+    if name == "kept_models":
+        outputs = [(model := stored_models.with_kept_models())(X)]
+        tf.train.Checkpoint(m=model).write(path)
+    elif name == "keras3_frozen":
+        model = keras.Sequential([keras.Input([3]), as_layer(net := template(stored_models.with_a_note))])
+        net.children["trunk"].trainable = False
+        net.named_variables["note"].assign("saved")
+        outputs = [model(X)]
+        model.save(f"{path}.keras")
+    elif name in (*OURS, "tensorflows_checkpoint"):
         model = template(every_kind) if name in OURS else v1.make_template("m", tf1_style, make=v1.make_template)
         outputs = [model(X)]
         tf.train.Checkpoint(m=model).write(path)
