@@ -656,7 +656,7 @@ def test_stateless_call():
     model = template(scale_by_name)
     layer = as_layer(model)
     layer(X)
-    refused("stateless_call cannot replace", layer.stateless_call, [5.0], [], X)
+    refused("stateless_call and StatelessScope cannot replace", layer.stateless_call, [5.0], [], X)
     assert_close(model.with_values({"w": 5.0})(X), X * 5)
 
 
