@@ -142,7 +142,7 @@ def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
     note_traced(template, call)
     function, args, kwargs = call.roots
     with contextlib.ExitStack() as stack:
-        if name := tf_graphs.op_name(call.store.scope.name.rpartition("/")[2]):
+        if name := _name_for_ops(call):
             stack.enter_context(tf.name_scope(name))
         stack.enter_context(keras_state.outside_shape_inference())
         if call.parent and call.parent.store is not call.store:
@@ -161,6 +161,13 @@ def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
         except Exception as error:
             tf_tracing.keep_intact(error)
             raise
+
+
+def _name_for_ops(call: Call) -> str:
+    """A child's ops go under its path, on each of its calls. In a v1 graph they are numbered, as in TF1."""
+    entry = call.parent and not call.store.graph and call.parent.store.children.get(id(call.store))
+    name = tf_graphs.op_name((entry.path if entry else call.store.scope.name).rpartition("/")[2])
+    return keras_state.unnumbered_scope(name) if entry and name else name
 
 
 def _check_graph(store: Store) -> None:

@@ -48,6 +48,13 @@ def test_names_follow_the_paths_on_each_trace(is_built):
     assert [scopes_of(skipping, kind)[0] for kind in ("MatMul", "Tanh")] == ["dense_1", "activation_1"]
 
 
+def test_a_child_has_its_path_on_each_of_its_calls():
+    one, other = (template("child")(lambda x: tf.tanh(x)) for _ in range(2))
+    other(X)
+    model = template("model")(lambda x: other(one(one(x))))
+    assert scopes_of(ops_of(model), "Tanh") == ["child", "child", "child_1"]
+
+
 def test_a_layer_has_its_own_name_again_outside():
     layer = layers.Dense(2, name="own")
     model = template("model")(lambda x: once(lambda: layer, "other")(x))
