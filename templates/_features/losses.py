@@ -39,6 +39,10 @@ class LatestLosses(Plugin):
         return terms
 
 
+class KeepsLosses(Plugin):
+    """Keeps the terms of a trace from its parent and its host, which get their values when its graph runs."""
+
+
 class _Gathering(Plugin):
     """Gathers what one call's layers and children add. A host gets those terms from here."""
 
@@ -65,7 +69,9 @@ class _Gathering(Plugin):
         self._layers, self._terms = {}, tuple(found.values())
         if found or call.store.plugins:
             call.store.part(LatestLosses).replace(call.store, self._terms)
-        if found and call.parent and not call.is_threads_first:
+        if any(type(plugin) is KeepsLosses for plugin in call.plugins):
+            self._terms = ()
+        if self._terms and call.parent and not call.is_threads_first:
             call.parent.part(_Gathering).add(self._terms)
 
     def returned(self, call: Call, template: Any, result: Any) -> None:
