@@ -41,9 +41,10 @@ def get_variable(
     """
     call = running.call or current_call("get_variable")
     current = call.scopes[SCOPE]
-    variable = replay(call, current, name, shape, dtype, initializer, None, sys._getframe(1))
-    if variable is not None:
-        return variable
+    if current.given_getter is None:
+        variable = replay(call, current, name, shape, dtype, initializer, None, sys._getframe(1))
+        if variable is not None:
+            return variable
     if not isinstance(name, str):
         raise call.refuse(f"a variable's name must be a string, as in get_variable('w', [3]); got {name!r}.")
     return current.get_variable(

@@ -22,6 +22,9 @@ class Role(enum.Enum):
     RNN_STATE = enum.auto()  # Keras 2 makes this state trainable, and then keeps it out of its weights.
 
 
+# The roles that may run the code under them more than once. No other matters to a variable that goes by name.
+REPEATING = (Role.LOOP, Role.CONVERTED_LOOP, Role.FUNCTION, Role.RECOMPUTATION, Role.CUSTOM_GRADIENT, Role.LAYER_CALL)
+
 # Each role, the last parts of its modules' names in all versions, and its functions.
 _TENSORFLOW = [
     (Role.LOOP, "while_loop control_flow_ops", "while_loop"),

@@ -1,24 +1,42 @@
 """TF1's variable scopes, with hooks. A public `custom_getter` costs six times as much, and is not told `reuse`."""
 
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Iterator
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.ops import variable_scope
+from tensorflow.python.ops import variable_scope, variables
+
+from .tf_graphs import executing_eagerly, root_name_scope
 
 S = TypeVar("S", bound="ScopeBase")
 
-# What TF1 keeps in the collection of regularization losses.
-LazyTensor = variable_scope._LazyEvalTensor
+# The function of `zero_debias` that numbers its variables, after those that the scope has already.
+_DEBIASING = "_maybe_get_unique"
 
 
-def graph_names() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The current v1 graph's variables by name, and its partitioned ones."""
-    table = variable_scope._get_default_variable_store()
-    return table._vars, table._partitioned_vars
+def is_debiasing(frame: FrameType) -> bool:
+    return frame.f_code.co_name == _DEBIASING and frame.f_globals["__name__"].endswith(".moving_averages")
+
+
+def as_in_a_graph(name: str) -> Any:
+    """All that `zero_debias` reads of a variable. An eager one has no `op`."""
+    return SimpleNamespace(op=SimpleNamespace(name=name))
+
+
+def scope_of_recomputation(frame: FrameType) -> Any:
+    """The scope in which `tf.recompute_grad` will run its function again."""
+    return frame.f_locals["current_var_scope"]
+
+
+def can_call_directly(getter: Any, initializer: Any) -> bool:
+    """Whether `call_getter` does all that TensorFlow would do before it calls a custom getter."""
+    is_plain = type(getter) is FunctionType and (initializer is None or callable(initializer))
+    return bool(is_plain and getter.__code__.co_flags & inspect.CO_VARKEYWORDS and executing_eagerly())
 
 
 def new_variable(**arguments: Any) -> Any:
@@ -54,6 +72,19 @@ class ScopeBase(variable_scope.VariableScope):
         scope.prefix, scope.folder = f"{full_name}/", f"{self.folder}{name}/"
         scope._name_scope = name_scope or scope.prefix
         return scope
+
+    def call_getter(self, getter: Any, innermost: Any, /, **given: Any) -> Any:
+        """Fills in the scope's defaults. TensorFlow would also inspect the getter, which costs ten times as much."""
+        for name in ("dtype", "initializer", "regularizer", "caching_device", "partitioner", "constraint"):
+            if given[name] is None:
+                given[name] = self.__dict__[f"_{name}"]
+        given["dtype"] = getattr(given["dtype"], "base_dtype", given["dtype"])
+        given["synchronization"], given["aggregation"], given["trainable"] = (
+            variables.validate_synchronization_aggregation_trainable(
+                given["synchronization"], given["aggregation"], given["trainable"], given["name"]
+            )
+        )
+        return getter(getter=innermost, reuse=False, use_resource=True, **given)
 
     def settings(self, *names: str) -> dict[str, Any]:
         return {name: vars(self)[f"_{name}"] for name in names}
@@ -141,6 +172,11 @@ class VariableTable(variable_scope._VariableStore):
         if name in self._partitioned_vars and options.get("partitioner") is None and self._reuse:
             return self._get_partitioned_variable(name, shape=options.get("shape"), dtype=options.get("dtype"))
         return super().get_variable(name, *args, **options)
+
+    def as_getter(self, *args: Any, **options: Any) -> Any:
+        """Answers as the innermost getter does, which custom getters call."""
+        with root_name_scope():
+            return super().get_variable("", custom_getter=lambda getter, **_: getter(*args, **options))
 
     def _get_partitioned_variable(self, name: str, partitioner: Any = None, **options: Any) -> Any:
         self.is_partitioned, self._reuse = True, options.pop("reuse", None) or self._reuse

@@ -1,7 +1,10 @@
 """Answers `get_variable` inside a template, by TF1's graph-mode rules in every mode (rule 2)."""
 
 import copy
+import dataclasses
 import functools
+import itertools
+import re
 import sys
 from types import FrameType
 from typing import Any
@@ -10,14 +13,16 @@ import tensorflow as tf
 
 from .._compat import keras_layers, tf_graphs, tf_scopes
 from .._compat.roles import Role
-from .._stack.frames import follow, has_marks
+from .._stack.frames import Mark, Stack, follow, has_marks
 from .._stack.owners import owners_in
 from .._state.entries import Spec, VariableEntry
+from . import regularizers
 from .call import Call, Mode
 from .checks import check_fits, check_marks, check_new, loop_refusal
 from .creation import create_scratch, make, shape_and_dtype
 from .recording import note_functions
 from .turns import Turns, is_in_tensor_loop
+from .warm_start import WarmStart
 
 _COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
 _SCRATCH = Mode.SCRATCH
@@ -29,7 +34,7 @@ def replay(
     """The variable, if the same request has been checked before; otherwise None."""
     entry, passes = call.store.by_name.get(name := f"{scope.prefix}{name}"), call.passes
     asked = (type(shape), shape, scope.dtype if dtype is None else dtype, type(initializer))
-    if entry is None or entry.asked != asked or scope.given_getter or call.mode is _SCRATCH:
+    if entry is None or entry.asked != asked or call.mode is _SCRATCH:
         return None
     if name in passes or (frame.f_back is not call.frame and has_marks(frame, call.frame)):
         _count_name(call, name, reuse or scope.given_reuse, frame)
@@ -38,13 +43,43 @@ def replay(
     return call.hand_out(entry) if call.plugins else entry.value
 
 
+class InnermostGetter:
+    """What a custom getter calls in the end, with a full name. It is `replay`'s scope, too."""
+
+    prefix, dtype = "", None
+
+    def __init__(self, call: Call, scope: Any, reuse: Any) -> None:
+        self._call, self._scope, self.given_reuse = call, scope, reuse or scope.given_reuse
+
+    def __call__(self, name: str, shape: Any = None, dtype: Any = tf.float32, *args: Any, **options: Any) -> Any:
+        asked, initializer = None, options.get("initializer")
+        if not args and options.get("partitioner") is None:
+            reuse, frame = options.get("reuse"), sys._getframe(1)
+            if (variable := replay(self._call, self, name, shape, dtype, initializer, reuse, frame)) is not None:
+                return variable
+            asked = (type(shape), shape, dtype, type(initializer))
+        requests = NamedRequests(self._call, self._scope, asked, self.given_reuse)
+        return requests.as_getter(name, shape, dtype, *args, **options)
+
+
+def times_asked(call: Call, name: str, frame: FrameType) -> int:
+    """How often the call has asked for a name, not counting the earlier turns of a TensorFlow loop."""
+    return _times_asked(call, name, follow(frame, call.frame))
+
+
+def _times_asked(call: Call, name: str, stack: Stack) -> int:
+    turns = Turns(call, stack).found if any(mark.role is Role.FUNCTION for mark in stack.marks) else []
+    return call.passes.so_far(name, call.passes.repetitions(call.store, stack, turns))
+
+
 def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
     """Notes a use of a name, and refuses a second one without reuse."""
     if has_marks(frame, call.frame):
         stack = follow(frame, call.frame)
-        turns = Turns(call, stack).found if any(mark.role is Role.FUNCTION for mark in stack.marks) else []
-        call.passes.so_far(name, call.passes.repetitions(call.store, stack, turns))
+        _times_asked(call, name, stack)
         note_functions(filter(None, [call.store.by_name.get(name)]), stack.marks)
+        if reuse:
+            stack = stack._replace(marks=[mark for mark in stack.marks if not _finds_it_again(call, name, mark)])
         check_marks(call, stack, repr(name), frame, is_reused=bool(reuse))
     if not reuse and call.passes.get(name):
         entry = call.store.by_name[name]
@@ -56,6 +91,17 @@ def _count_name(call: Call, name: str, reuse: Any, frame: FrameType) -> None:
             "variable_scope(..., reuse=tf.compat.v1.AUTO_REUSE)."
         )
     call.passes.add(name)
+
+
+def _finds_it_again(call: Call, name: str, mark: Mark) -> bool:
+    """Whether this is a `tf.recompute_grad` whose second run asks for the same name. Numbers may differ by then."""
+    if mark.role is not Role.RECOMPUTATION:
+        return False
+    outer = tf_scopes.scope_of_recomputation(mark.frame).name.split("/")
+    parts = name.split("/")
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(outer, parts[:-1], strict=False))))
+    first = "/".join(parts[: shared + 1]).removeprefix(call.store.scope.prefix)
+    return shared + 1 == len(parts) or not {first, re.sub(r"_\d+$", "", first)} & call.store.paths.numbered
 
 
 class NamedRequests(tf_scopes.VariableTable):
@@ -73,6 +119,8 @@ class NamedRequests(tf_scopes.VariableTable):
         name, shape, initializer = options["name"], options["shape"], options.get("initializer")
         if call.mode is Mode.SCRATCH:
             return _construct(lambda _, **settings: create_scratch(settings), options)
+        if call.frame and not call.is_first:  # It may be about to make a variable, or be a copy's first call.
+            call.part(WarmStart)
         entry = store.by_name.get(name)
         layer = self._outside_layer(frame) if entry is None or entry.keeper else None
         if entry and entry.keeper and layer is not None and layer is not entry.keeper() and reuse is not True:
@@ -85,15 +133,15 @@ class NamedRequests(tf_scopes.VariableTable):
         is_constant = not (initializer is None or callable(initializer) or isinstance(initializer, str))
         wanted = shape_and_dtype(initializer, None, None) if is_constant else (shape, options["dtype"])
         check_fits(call, entry, Spec(*wanted), frame)
-        if entry.regularizer and options.get("regularizer"):
-            entry.set_regularizer(_resolve("regularizers", options["regularizer"]))
-        if not (is_constant or entry.keeper or self.is_partitioned):
+        regularizer = _resolve("regularizers", options.get("regularizer"))
+        is_renewed = entry.regularizer and regularizers.note_asked(call, name, entry, regularizer)
+        if not (is_constant or is_renewed or entry.keeper or self.is_partitioned):
             self._remember_as_checked(entry, shape)
         return call.hand_out(entry)
 
     def _remember_as_checked(self, entry: VariableEntry, shape: Any) -> None:
         """Lets `replay` answer this request from now on, if it reached here as the user made it."""
-        if self._asked and self._asked[0] in _COMPARABLE_SHAPES and self._scope.given_getter is None:
+        if self._asked and self._asked[0] in _COMPARABLE_SHAPES:
             kind, asked_shape, *others = self._asked
             if shape is None or tf.TensorShape(asked_shape) == shape:
                 entry.remember((kind, copy.copy(asked_shape), *others))
@@ -112,7 +160,7 @@ class NamedRequests(tf_scopes.VariableTable):
         existing, where = self._scope.names.variables.get(name), call.where(frame)
         is_kept = layer is not None or call.mode is Mode.KEEP
         if existing is not None:
-            if not reuse:
+            if not (reuse or self._scope.names.is_reusing):
                 raise call.refuse(
                     f"variable {name!r}, asked for at {where}, already exists outside this template. Give the "
                     "template another name, or share the variable under variable_scope(..., reuse=True)."
@@ -130,27 +178,34 @@ class NamedRequests(tf_scopes.VariableTable):
             if options.get("trainable") is not False and not is_kept:
                 check_new(call, repr(path), where, is_named=True)
             part_of = (list(info.full_shape), list(info.var_offset)) if info else None
-            regularizer = _resolve("regularizers", options.get("regularizer"))
-            entry = VariableEntry(where=where, path=store.take_path(path), part_of=part_of, regularizer=regularizer)
+            entry = VariableEntry(where=where, path=store.take_path(path), part_of=part_of)
             entry.set_kept(is_kept, layer)
             _construct(functools.partial(self._make, entry, options), options)
+            regularizers.note_made(call, name, entry, _resolve("regularizers", options.get("regularizer")))
             if has_marks(frame, call.frame):
                 note_functions([entry], follow(frame, call.frame)[2])
+            self._list_in_its_scope(name, entry)
         if entry.path:
             store.add(entry)
         return store.record(name, entry)
+
+    def _list_in_its_scope(self, name: str, entry: VariableEntry) -> None:
+        """A variable that is made in another template's scope is that one's too."""
+        other = self._scope.names.template_over(name)
+        if other not in (None, self._call.store) and not self._call.store.scope.prefix.startswith(other.scope.prefix):
+            path = other.paths.take(name.removeprefix(other.scope.prefix))
+            other.add(dataclasses.replace(entry, path=path))
 
     def _make(
         self, entry: VariableEntry, options: dict[str, Any], next_creator: tf_graphs.Creator, **settings: Any
     ) -> Any:
         store, name = self._call.store, options["name"]
         if store.graph is None:
-            settings.update(caching_device=None, use_resource=True)
+            # An optimizer's slot is asked for by its scope's name and a slash.
+            settings.update(caching_device=None, use_resource=True, name=settings["name"].removesuffix("/"))
         variable = make(self._call, entry, options["shape"], next_creator, **settings)
         store.published.add_name(variable, self._scope.names.variables, name, variable)
         store.published.add_variable(variable, options.get("collections"), eagerly_too=True)
-        if entry.regularizer:
-            store.published.add_loss(variable, name, entry.regularizer)
         return variable
 
 

@@ -1,6 +1,5 @@
 """Answers `tf.Variable(...)` inside a template: records it the first time, replays it afterwards."""
 
-import functools
 import sys
 from typing import Any
 
@@ -26,6 +25,8 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     """The variable creator of a running call."""
     if call.mode is _SCRATCH:
         return create_scratch(options)
+    if options.get("collections") and _is_a_later_calls_metric(call, options["collections"]):
+        return next_creator(**options)
     request = Request(call, options.get("name"), sys._getframe(2))
     call, initial = request.call, options["initial_value"]
     asked = shape_and_dtype(initial, options.get("shape"), options.get("dtype"))
@@ -50,8 +51,20 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     if request.marks or request.weight:
         note_functions([entry], request.marks)
         if request.weight and (entry.making_call is call or not entry.is_kept):
-            call.at_end(functools.partial(entry.follow, request.weight))
+            call.at_end(entry.lend_to(request.weight))
     return call.hand_out(entry) if call.plugins else entry.value
+
+
+def _is_a_later_calls_metric(call: Call, collections: Any) -> bool:
+    """In a v1 graph each call of a `tf.compat.v1.metrics` function is a metric, which its update op feeds."""
+    if tf.compat.v1.GraphKeys.METRIC_VARIABLES not in collections:
+        return False
+    if call.store.graph is None:
+        raise call.refuse(
+            f"the tf.compat.v1.metrics function at {call.where(sys._getframe(1))} needs a v1 graph, where each call "
+            "has accumulators of its own. Return the values, and update a tf.keras.metrics object with them outside."
+        )
+    return not call.is_first
 
 
 def _find_or_record(request: Request, next_creator: tf_graphs.Creator, options: dict[str, Any], asked: Spec) -> Any:

@@ -8,7 +8,7 @@ from .._stack import births
 from .._stack.frames import current_task
 from .._stack.reach import Reach
 from .._state.store import HasStore, InnerEntry, Store
-from . import caches
+from . import caches, shims
 from .call import Call, Mode, running
 from .identity import Request
 from .numbering import numbered
@@ -18,6 +18,8 @@ from .recording import check_may_be_new, find_again, record
 def store_for(fresh: Store, instance: object = None) -> Store:
     """A template made inside another goes by its place, as a variable does, and gets its store back."""
     call = running.call
+    if call is None:
+        shims.note_made(fresh)
     if call is None or call.mode is Mode.KEEP:
         return fresh
     if call.mode is Mode.SCRATCH:

@@ -18,9 +18,11 @@ from .._compat.tf_graphs import SCOPE, SCOPE_COUNTS, executing_eagerly
 from .._errors import refusal
 from .._state.published import Names
 from .._state.store import Store
-from .by_name import NamedRequests, replay
+from . import shims
+from .by_name import InnermostGetter, NamedRequests, replay, times_asked
 from .call import Call, current_call, running
 from .numbering import number_for, numbered
+from .regularizers import ListeningStore, listen_to_layers
 
 # Eager templates have no graph in which a second use of a `unique_name_` would collide.
 _unique_names: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
@@ -55,11 +57,21 @@ class Scope(tf_scopes.ScopeBase):
         aggregation: Any = tf.VariableAggregation.NONE,
     ) -> Any:
         call = running.call
-        if call and custom_getter is None:
+        getter = custom_getter or self.given_getter
+        if call and type(var_store) is not ListeningStore:
+            listen_to_layers(call, var_store)
+        if call and getter is None:
             variable = replay(call, self, name, shape, dtype, initializer, reuse, sys._getframe(2))
             if variable is not None:
                 return variable
-        asked = (type(shape), shape, self.dtype if dtype is None else dtype, type(initializer))
+        elif call and not call.is_first and tf_scopes.can_call_directly(getter, initializer):
+            return self.call_getter(
+                getter, InnermostGetter(call, self, reuse), name=self.prefix + name, shape=shape, dtype=dtype,
+                initializer=initializer, regularizer=regularizer, trainable=trainable, collections=collections,
+                caching_device=caching_device, partitioner=partitioner, validate_shape=validate_shape,
+                constraint=constraint, synchronization=synchronization, aggregation=aggregation,
+            )  # fmt: skip
+        asked = None if getter else (type(shape), shape, self.dtype if dtype is None else dtype, type(initializer))
         requests = NamedRequests(call or self._visit(), self, asked, None if call else tf.compat.v1.AUTO_REUSE)
         return super().get_variable(
             requests, name, shape, dtype, initializer, regularizer, reuse, trainable, collections, caching_device,
@@ -70,7 +82,17 @@ class Scope(tf_scopes.ScopeBase):
     def reuse(self) -> Any:
         # TF1 code asks this to learn whether it is in a template's first call.
         call = running.call
-        return self.given_reuse or (not call.is_first if call else False)
+        if call is None or call.is_first or self.given_reuse:
+            return self.given_reuse or False
+        return not tf_scopes.is_debiasing(sys._getframe(1))
+
+    def global_variables(self) -> list[Any]:
+        call, frame = running.call, sys._getframe(1)
+        if call and tf_scopes.is_debiasing(frame):
+            # It must come to the same names on every call.
+            names = [name for name in call.store.by_name.copy() if name.startswith(self.prefix)]
+            return [tf_scopes.as_in_a_graph(name) for name in names if times_asked(call, name, frame)]
+        return super().global_variables()
 
     @property
     def custom_getter(self) -> Any:
@@ -150,10 +172,22 @@ def open_scope(store: Store, name: str | None = None) -> None:
         elif name is None:
             base = prefix + tf_graphs.op_name(store.name)
             name = base and names.free_scope(base, functools.partial(dict.get, opened), bool(reuse) or not is_nested)
+        if (keeper := shims.keeper_of(store, name)) is not None and not is_nested:
+            names = Names(graph, keeper)
         names.claim(name, store)
     scope = tf_scopes.scope_under(outer, name, store.custom_getter, graph is not None)
     store.set_scope(Scope.adopt(scope, store, names, reuse), names)
     opened[name] = 1
+
+
+def store_to_run(template: Any) -> Store:
+    """For an unbuilt template. One that the Keras shim makes anew on each call gets its first store back."""
+    store: Store = template._store
+    if shims.is_pending(store):
+        open_scope(store)
+    if earlier := shims.earlier_store(store):
+        template._attach(template._func, earlier)
+    return earlier or store
 
 
 def _claim_unique_name(store: Store, name: str) -> None:

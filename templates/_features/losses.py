@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from .._compat import keras_layers, tf_graphs
 from .._engine.call import KERAS_PLUGINS, Call, Plugin, running
+from .._engine.regularizers import ComputedTerms
 from .._errors import refusal
 from .._state.store import Store
 from .hosting import host_of
@@ -58,18 +59,19 @@ class _Gathering(Plugin):
             self._layers[id(layer)] = (layer, [loss for losses in keras_layers.added_losses(layer) for loss in losses])
 
     def succeeded(self, call: Call) -> None:
-        found = {id(loss): loss for loss in self._terms}
+        found = {id(loss): loss for loss in (*self._terms, *call.part(ComputedTerms))}
+        is_kept = any(type(plugin) is KeepsLosses for plugin in call.plugins)
         for layer, earlier in self._layers.values():
             for losses in filter(None, keras_layers.added_losses(layer)):
                 known = set(map(id, earlier))
                 new = (loss for loss in losses if id(loss) not in known)
                 found.update({id(loss): loss for loss in new if not keras_layers.is_from_shape_inference(loss)})
-                if host_of(call) is not None:
+                if host_of(call) is not None or (is_kept and call.layer is not None):
                     losses[:] = [loss for loss in losses if id(loss) in known]
         self._layers, self._terms = {}, tuple(found.values())
         if found or call.store.plugins:
             call.store.part(LatestLosses).replace(call.store, self._terms)
-        if any(type(plugin) is KeepsLosses for plugin in call.plugins):
+        if is_kept:
             self._terms = ()
         if self._terms and call.parent and not call.is_threads_first:
             call.parent.part(_Gathering).add(self._terms)

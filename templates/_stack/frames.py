@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-from .._compat.roles import Role
+from .._compat.roles import REPEATING, Role
 from .sites import INSTALLED, Site, describe, known
 
 new_tuple = tuple.__new__  # Three times as fast as a named tuple's own constructor.
@@ -66,10 +66,10 @@ def _is_another(inner: Site, outer: Site) -> bool:
 
 
 def has_marks(frame: FrameType | None, stop: FrameType | None) -> bool:
-    """The part of `follow` that every request by name needs, at a fraction of the cost."""
+    """Whether a request is in code that a library may run again. Unlike `follow`, it is cheap enough for each one."""
     while frame is not stop and frame is not None:
         try:
-            if known[id(frame.f_code)].role:
+            if (role := known[id(frame.f_code)].role) and role in REPEATING:
                 return True
         except KeyError:
             describe(frame.f_code, frame.f_globals)

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import tf_graphs, tf_scopes
+from .._compat import tf_graphs, tf_stores
 
 _Additions = dict[int, list[tuple[list[Any], Any]]]
+_GLOBAL_STEP = tf.compat.v1.GraphKeys.GLOBAL_STEP
 # A template is freed in whichever thread collects it, and its items must go without taking another's along.
 _editing = threading.RLock()
 
@@ -18,9 +19,11 @@ _editing = threading.RLock()
 class Names:
     """The full names in use: a v1 graph's own tables, or ones for a template and those under it."""
 
-    def __init__(self, graph: tf.Graph | None) -> None:
-        self.graph = graph
-        tables: tuple[Any, Any] = tf_scopes.graph_names() if graph else (weakref.WeakValueDictionary(), {})
+    def __init__(self, graph: tf.Graph | None, keeper: Any = None) -> None:
+        """`keeper` is a TF1 variable store whose tables to use, and which reuses every name."""
+        self.graph, self.is_reusing = graph, keeper is not None
+        keeper = tf_stores.graph_store() if graph and keeper is None else keeper
+        tables: Any = (weakref.WeakValueDictionary(), {}) if keeper is None else tf_stores.tables_of(keeper)
         self.variables, self.partitioned = tables
         self._scopes: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._next_numbers: dict[str, int] = {}
@@ -37,6 +40,13 @@ class Names:
     def claim(self, scope_name: str, store: object) -> None:
         self._scopes[scope_name] = store
 
+    def template_over(self, name: str) -> Any:
+        """The store of the innermost template whose scope has a variable of this name, or None."""
+        while name := name.rpartition("/")[0]:
+            if store := self._scopes.get(name):
+                return store
+        return None
+
     def release(self, scope_name: str) -> None:
         self._scopes.pop(scope_name, None)
         self._next_numbers.clear()
@@ -47,6 +57,7 @@ class Published:
 
     def __init__(self) -> None:
         self._additions: _Additions = collections.defaultdict(list)
+        self._steps: _Additions = collections.defaultdict(list)  # The process's global step outlives the template.
         self._names: dict[int, list[tuple[MutableMapping[str, Any], str]]] = collections.defaultdict(list)
         self._finalizer: object = None
 
@@ -64,28 +75,25 @@ class Published:
             elif eagerly_too:
                 self._add(variable, key, variable)
 
-    def add_loss(self, variable: tf.Variable, name: str, regularizer: Callable[[Any], Any]) -> None:
-        def loss() -> Any:
-            with tf.compat.v1.name_scope(f"{name}/Regularizer/"):
-                return regularizer(variable)
-
-        with tf.init_scope():
-            lazy = None if regularizer(variable) is None else tf_scopes.LazyTensor(loss)
-        if lazy is not None:
-            self._add(variable, tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES, lazy)
+    def add_loss(self, variable: tf.Variable, term: Any) -> None:
+        self._add(variable, tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES, term)
 
     def _add(self, variable: tf.Variable, key: str, item: Any) -> None:
+        additions = self._steps if key == _GLOBAL_STEP else self._additions
         for items in _collections(key):
             with _editing:
-                items.append(item)
-            self._additions[id(variable)].append((items, item))
+                # TensorFlow adds the global step to one of them itself, even eagerly.
+                if not (key == _GLOBAL_STEP and any(item is other for other in items)):
+                    items.append(item)
+            additions[id(variable)].append((items, item))
         if not self._finalizer and tf_graphs.is_eager_outside_functions():
             # The eager collections last as long as the process; a dropped template's variables should not.
             self._finalizer = weakref.finalize(self, _remove, self._additions)
 
     def keep_only(self, variables: list[Any]) -> None:
         kept = set(map(id, variables))
-        _remove({key: self._additions.pop(key) for key in self._additions.keys() - kept})
+        for additions in (self._additions, self._steps):
+            _remove({key: additions.pop(key) for key in additions.keys() - kept})
         for key in self._names.keys() - kept:
             for table, name in self._names.pop(key):
                 table.pop(name, None)

@@ -1,0 +1,62 @@
+"""Makes `init_from_checkpoint` in a template do what it does in a v1 graph: give initial values, and no more."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from .._compat import tf_graphs, tf_stores
+from .._errors import listing
+from .._state.store import Store
+from .call import Call, Plugin, running
+from .regularizers import FirstRequests
+
+
+class WarmStart(Plugin):
+    """Joins each call that makes variables, and every call of a template that has used `init_from_checkpoint`."""
+
+    def start(self, call: Call) -> None:
+        for graph in () if call.store.graph else {*tf_graphs.enclosing_graphs(), call.graph} - {None}:
+            call.at_end(tf_stores.intercept_init_from_checkpoint(graph, _initialize), first=True)
+
+
+_IN_EVERY_CALL = WarmStart()
+
+
+def _initialize(file: Any, assignments: Any) -> None:
+    call = running.call
+    assert call is not None
+    call.store.attach(_IN_EVERY_CALL)
+    made = {request.entry for request in call.part(FirstRequests).values() if request.is_new}
+    if not (call.is_first or made):
+        return
+    assignments = dict(assignments)
+    variables = _by_name(call, [target for target in assignments.values() if isinstance(target, str)])
+    entries = [entry for _, entry in _outermost(call).variables()]
+    with tf.init_scope():
+        # A restored or trained value outranks an initial one.
+        older = [entry for entry in entries if entry.restored_at is not None or not (call.is_first or entry in made)]
+        values = [entry.value.read_value() for entry in older]
+        tf_stores.init_from_checkpoint(file, assignments, variables)
+        for entry, value in zip(older, values, strict=True):
+            entry.overwrite(value)
+
+
+def _outermost(call: Call) -> Store:
+    """The outermost running template whose names are in the same table."""
+    return [other.store for other in (call, *call.ancestors()) if other.store.names is call.store.names][-1]
+
+
+def _by_name(call: Call, targets: list[str]) -> Mapping[str, Any]:
+    """A template's scope gets a number if the process has had one of its name. A new graph would give it none."""
+    root, variables = _outermost(call), dict(call.store.names.variables)
+    plain = root.scope.name.rpartition("_")[0] + "/"
+    if f"/{plain}".endswith(f"/{root.name}/") and not any(name.startswith(root.scope.prefix) for name in targets):
+        variables = {name.replace(root.scope.prefix, plain, 1): value for name, value in variables.items()}
+    scopes = [target for target in targets if target.endswith("/") and target != "/"]
+    if missing := [scope for scope in scopes if not any(name.startswith(scope) for name in variables)]:
+        raise call.refuse(
+            f"init_from_checkpoint would load nothing into {missing[0]!r}. Call it after the variables are made, with "
+            f"one of their scopes, or use load(...). So far get_variable has made:\n{listing(variables)}"
+        )
+    return variables
