@@ -16,6 +16,7 @@ from ._engine.run import WATCHER, run
 from ._errors import refusal
 from ._features import hosting
 from ._features.cloning import fresh_twin
+from ._features.symbolic import call_as_layer, has_keras_input
 from ._state.entries import VariableEntry
 from ._state.store import Store
 from ._template import Template, check_arguments
@@ -51,6 +52,8 @@ class Cell(Template[..., Any], hidden=["_sizes", "_output"]):
     _output: Any = None  # The shape of the latest output, without the batch.
 
     def __call__(self, /, inputs: Any, states: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_keras_input((inputs, states)):
+            return call_as_layer(self, (inputs, states, *args), kwargs)
         if not self._store.built:
             adopt(self._store, self._func)
         has_dropout = getattr(self._func, "dropout", 0) or getattr(self._func, "recurrent_dropout", 0)

@@ -150,8 +150,12 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         freezing.set_trainable(self._store, bool(trainable))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `tf.Module` skips a value that the attribute has already, but a child's flag may differ.
-        (object.__setattr__ if name == "trainable" else tf.Module.__setattr__)(self, name, value)
+        if name == "trainable":  # `tf.Module` skips a value that it has already, but a child's flag may differ.
+            object.__setattr__(self, name, value)
+        elif address := tf_checkpoints.saved_model_being_loaded(sys._getframe(1)):
+            self._store.part(keras_saving.Revived).load_from(*address)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def variables(self) -> list[tf.Variable]:

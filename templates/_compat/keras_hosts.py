@@ -1,5 +1,6 @@
 """Giving a Keras layer weights that it did not make, and that it looks up each time it is asked for them."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from . import tf_graphs
 from .keras_layers import Settings, is_keras_3, package_of
+from .tf_tracing import unconverted
 
 
 class Lender(Protocol):
@@ -18,7 +20,7 @@ class Lender(Protocol):
 
     def seeds(self) -> list[Any]: ...
 
-    def penalties(self) -> list[Callable[[], Any]]: ...
+    def penalties(self) -> list[tuple[Any, tf.Variable]]: ...
 
     def is_trainable(self) -> bool: ...
 
@@ -33,6 +35,24 @@ def _asking(ask: Callable[[Lender], list[Any]]) -> property:
     return property(lambda layer: ask(layer.link) if "link" in vars(layer) else [], lambda layer, _: None)
 
 
+class _Penalty:
+    """A variable's regularization loss, as Keras 2 keeps it."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self._variable = variable
+
+    def using(self, regularizer: Callable[[Any], Any]) -> Callable[[], Any]:
+        self._regularizer = regularizer
+        return self.compute
+
+    @unconverted
+    def compute(self) -> Any:
+        if (term := self._regularizer(self._variable)) is not None:
+            term = tf.convert_to_tensor(term)
+            term.penalty_of = id(self._variable)
+        return term
+
+
 class LiveWeights:
     """Mixed into a layer, ahead of Keras's class. Keras reads these attributes of sublayers directly."""
 
@@ -41,7 +61,28 @@ class LiveWeights:
     _trainable_variables = _trainable_weights = _asking(lambda link: link.weights(trainable=True))
     _non_trainable_variables = _non_trainable_weights = _asking(lambda link: link.weights(trainable=False))
     _seed_generators = _asking(lambda link: [types.SimpleNamespace(state=state) for state in link.seeds()])
-    _callable_losses = _asking(lambda link: link.penalties())
+
+    @property
+    def _callable_losses(self) -> list[Callable[[], Any]]:
+        # Keras 2 gathers these from all layers, and several may have one variable.
+        gathered = sys._getframe(1).f_locals.get("collected_losses", ())
+        counted = {getattr(term, "penalty_of", None) for term in gathered}
+        penalties = self.link.penalties() if "link" in vars(self) else []
+        # An export looks each up by identity.
+        known = vars(self).setdefault("_self_penalties", {})
+        return [
+            known.setdefault(id(variable), _Penalty(variable)).using(regularizer)
+            for regularizer, variable in penalties
+            if id(variable) not in counted
+        ]
+
+    @_callable_losses.setter
+    def _callable_losses(self, _: object) -> None:
+        pass
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy of a Keras 2 host has an empty layer in its place, and gets another when it is called."""
+        return package_of(self).layers.Layer, ()
 
     @property
     def _trainable(self) -> bool:
@@ -113,17 +154,21 @@ def replace_weights(layer: Any, replacement: Callable[[Any], Any]) -> None:
     if is_keras_3(layer):
         for wrapper in layer._trainable_variables:
             wrapper._value = replacement(wrapper._value)
-    elif layer.built:
-        for name, weight in list(vars(layer).items()):
-            variable = getattr(weight, "_variable", weight) if isinstance(weight, tf.Variable) else None
-            if variable is not None and (value := replacement(variable)) is not variable:
-                # Under mixed precision the weight is a wrapper that casts.
-                vars(layer)[name] = value if weight is variable else tf.cast(value, layer.compute_dtype)
-    else:  # Keras 2 tells of a layer only before it builds.
+        return
+    for name, weight in list(vars(layer).items()):
+        variable = getattr(weight, "_variable", weight) if isinstance(weight, tf.Variable) else None
+        if variable is not None and (value := replacement(variable)) is not variable:
+            # Under mixed precision the weight is a wrapper that casts.
+            vars(layer)[name] = value if weight is variable else tf.cast(value, layer.compute_dtype)
 
-        def build(inputs: Any) -> None:
-            vars(layer).pop("_maybe_build")
-            layer._maybe_build(inputs)
-            replace_weights(layer, replacement)
 
-        vars(layer)["_maybe_build"] = build
+def when_built(layer: Any, action: Callable[[], object]) -> Callable[[], object] | None:
+    """For a layer that is about to be called: runs `action` between its build and its `call`. May return the undo."""
+    if layer.built:
+        action()
+    # Keras 3 tells of the layer again when it is built, and Keras 2 does not.
+    elif not is_keras_3(layer):
+        undo = functools.partial(vars(layer).pop, "_maybe_build", None)
+        vars(layer)["_maybe_build"] = lambda inputs: (undo(), layer._maybe_build(inputs), action())
+        return undo
+    return None

@@ -212,7 +212,7 @@ def added_losses(layer: Any) -> list[list[Any]]:
 
 def suspend_training(layer: Any) -> Callable[[], None] | None:
     """Freezes a layer's behaviour, such as batch normalization's, but not its variables. Returns the undo."""
-    if not layer.trainable or (is_keras_3(layer) and not layer.built):
+    if not layer.trainable:
         return None
     vars(layer)["_trainable"] = False
     return lambda: vars(layer).update(_trainable=True)

@@ -5,6 +5,7 @@ import itertools
 import sys
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -41,6 +42,32 @@ def is_listing_trainable() -> bool:
     )
 
 
+def saved_model_being_loaded(frame: FrameType) -> tuple[str, str] | None:
+    """For a frame that sets an attribute: if it is loading one with values, the checkpoint and the object's path."""
+    if frame.f_code.co_name != "_add_object_graph_edges":
+        return None
+    loader, child = frame.f_locals["self"], frame.f_locals["reference"].node_id
+    nodes = loader._proto.nodes
+    has_values = any(nodes[node].WhichOneof("kind") == "variable" for node in _paths_from(nodes, child))
+    folder = tf.compat.as_str(tf.compat.path_to_str(loader._export_dir))
+    return (f"{folder}/variables/variables", _paths_from(nodes, 0)[frame.f_locals["node_id"]]) if has_values else None
+
+
+def _is_loading_saved_model() -> bool:
+    return any(frame.f_code.co_name == "_restore_checkpoint" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _paths_from(nodes: Any, root: int) -> dict[int, str]:
+    """The names that lead to each node under one."""
+    paths = {root: ""}
+    for node in (pending := [root]):
+        for child in nodes[node].children:
+            if child.node_id not in paths:
+                paths[child.node_id] = f"{paths[node]}/{child.local_name}"
+                pending.append(child.node_id)
+    return {node: path[1:] for node, path in paths.items()}
+
+
 class SavedNode:
     """One node of a checkpoint that is being restored. Its children wait until there are objects for them."""
 
@@ -54,13 +81,8 @@ class SavedNode:
 
     def address(self) -> tuple[str, str]:
         """The checkpoint's file, and the names that lead to this node in it."""
-        nodes, paths = self.checkpoint.object_graph_proto.nodes, {0: ""}
-        for node in (pending := [0]):
-            for child in nodes[node].children:
-                if child.node_id not in paths:
-                    paths[child.node_id] = f"{paths[node]}/{child.local_name}"
-                    pending.append(child.node_id)
-        return self.checkpoint.save_path_string, paths[self._position.proto_id][1:]
+        paths = _paths_from(self.checkpoint.object_graph_proto.nodes, 0)
+        return self.checkpoint.save_path_string, paths[self._position.proto_id]
 
     def has_values(self) -> bool:
         return any(self._waiting.values())
@@ -198,7 +220,9 @@ class Node(Trackable):
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next(frame for frame in frames if frame.f_code.co_name != "_lookup_dependency")
         position = caller.f_locals.get("checkpoint_position")
-        if position and not (self._saved and self._saved.checkpoint is position.checkpoint):
+        is_new = position and not (self._saved and self._saved.checkpoint is position.checkpoint)
+        # The loader has given those values to copies, and the template loads them by itself.
+        if is_new and not _is_loading_saved_model():
             self._maybe_initialize_trackable()
             self.restoring(saved := SavedNode(position, self._deferred_dependencies))
             self._saved = saved
@@ -243,4 +267,4 @@ class Module(tf.Module):
     def _deferred_dependencies(self) -> Any:
         node = self._checkpoint_node()
         node._maybe_initialize_trackable()
-        return node._deferred_dependencies
+        return {} if not node._saved and _is_loading_saved_model() else node._deferred_dependencies

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api as autograph
 
+from .keras_layers import is_placeholder_class
 from .roles import Role, role_of_frame
 from .tf_graphs import FuncGraph, in_xla
 
@@ -87,6 +88,8 @@ def trace_once(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     """
 
     def symbolic(leaf: Any) -> Any:
+        if is_placeholder_class(type(leaf)):
+            leaf = getattr(leaf, "type_spec", None) or tf.TensorSpec(leaf.shape, leaf.dtype)
         if isinstance(leaf, tf.TypeSpec):
             specs = tf.nest.flatten(leaf, expand_composites=True)
             parts = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]

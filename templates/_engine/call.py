@@ -80,7 +80,7 @@ class Call:
     layer: Any = None  # The innermost Keras layer that was running when the call began.
     plugins: tuple[Plugin, ...] = ()  # The features that take part in it.
     has_keras_plugins = False  # Whether those of `KERAS_PLUGINS` have joined.
-    endings: collections.deque[Callable[[], None]] | None = None  # What must be done when the call ends.
+    endings: collections.deque[Callable[[], object]] | None = None  # What must be done when the call ends.
     parts: dict[Any, Any] | None = None  # What other modules note during the call: see `part`.
 
     def __init__(self, store: Store, roots: tuple[Any, ...], scopes: Any = None) -> None:
@@ -161,7 +161,7 @@ class Call:
             call = None if call.is_threads_first else call.parent
         return call is None
 
-    def at_end(self, action: Callable[[], None], first: bool = False) -> None:
+    def at_end(self, action: Callable[[], object], first: bool = False) -> None:
         if self.endings is None:
             self.endings = collections.deque()
         self.endings.insert(0 if first else len(self.endings), action)

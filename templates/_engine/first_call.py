@@ -75,6 +75,11 @@ def check_result(call: Call, result: Any) -> None:
             leaves += leaf.values() if type(leaf) is dict else leaf
         elif type(leaf) in LAZY and _may_make_variables(leaf) and not call.is_outside(leaf):
             raise _made_later(call, leaf, "Return a list of its items.")
+        elif keras_layers.is_placeholder_class(type(leaf)) and not call.parent:
+            raise call.refuse(
+                "it returns one of Keras's placeholders, from which a model would miss some of its variables and "
+                "train others twice. Pass the keras.Input to the template as an argument."
+            )
         elif not call.parent and keras_layers.is_unbuilt(leaf) and not call.is_outside(leaf):
             raise _made_later(call, leaf, "Call it before you return it, or make it with once(lambda: ...).")
 

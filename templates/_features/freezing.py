@@ -89,8 +89,13 @@ class _Frozen(Plugin):
             set_trainable(call.store, False)
 
     def layer_called(self, call: Call, layer: Any) -> None:
-        if call.store is self._store() and (undo := keras_layers.suspend_training(layer)):
-            call.at_end(undo, first=True)
+        def suspend() -> None:
+            if undo := keras_layers.suspend_training(layer):
+                call.at_end(undo, first=True)
+
+        # A layer that is frozen while it builds makes variables that can never be trained.
+        if call.store is self._store() and (undo := keras_hosts.when_built(layer, suspend)):
+            call.at_end(undo)
 
 
 class _Pending(Plugin):
@@ -132,13 +137,13 @@ class _FrozenLayers(Plugin):
                 entries = call.store.members.copy().values()
                 self._trained = {id(e.value) for e in entries if isinstance(e, VariableEntry) and e.is_trained}
             if self._trained:
-                keras_hosts.replace_weights(layer, self._without_gradient)
+                keras_hosts.when_built(layer, lambda: keras_hosts.replace_weights(layer, self._without_gradient))
 
     def _without_gradient(self, variable: Any) -> Any:
         if id(variable) not in (self._trained or ()):
             return variable
         value = tf.stop_gradient(variable)
-        value.assign = variable.assign  # A layer may give its weight a starting value.
+        value.assign = variable.assign  # The function may give the layer's weight a starting value.
         return value
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -28,8 +27,6 @@ class Hosted:
         self.has_host = False  # Whether one has called it.
         self.hosts_own: set[VariableEntry] = set()  # Variables that a host's own sublayers keep and save.
         self._is_frozen_inline = False  # Whether a host has frozen it that its parent makes anew on each call.
-        self._wrappers: dict[VariableEntry, Any] = {}  # Keras 3's own variables, which hosts share.
-        self._flags: dict[VariableEntry, bool] = {}  # Whether each was trainable when it was last listed.
 
     def note_call(self, call: Call, host: Any) -> None:
         """A host that was frozen before it knew of the template passes that on now."""
@@ -46,21 +43,30 @@ class Hosted:
     def note_hosts_own(self, entries: set[VariableEntry]) -> None:
         self.hosts_own |= entries
 
-    def wrapper_of(self, entry: VariableEntry, path: str, layer: Any) -> Any:
+
+class _Wrapped:
+    """Keras 3's own variable around one of ours. All hosts share it, or a model would update the variable twice."""
+
+    _last_set: tuple[bool, int] | None = None
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    @staticmethod
+    def of(entry: VariableEntry, path: str, host: Any) -> Any:
         if entry.is_kept and entry.weight and entry.weight.wrapper is not None:
             return entry.weight.wrapper
-        if entry not in self._wrappers:
+        if "templates_wrapped" not in (own := vars(entry.value)):
             with keras_state.outside_shape_inference():
-                self._wrappers.setdefault(entry, keras_hosts.wrapper_for(layer, entry.value, path))
-        wrapper, settings = self._wrappers[entry], entry.settings
-        keras_hosts.update_wrapper(wrapper, settings)
-        # Only on a change, since the user may have set this one weight's flag.
-        if self._flags.get(entry) is not settings.trainable:
-            wrapper.trainable = self._flags[entry] = settings.trainable
-        return wrapper
+                own.setdefault("templates_wrapped", _Wrapped(keras_hosts.wrapper_for(host, entry.value, path)))
+        return own["templates_wrapped"].updated(entry)
 
-    def forget_flags(self) -> None:
-        self._flags = {}
+    def updated(self, entry: VariableEntry) -> Any:
+        keras_hosts.update_wrapper(self._wrapper, settings := entry.settings)
+        # Only after a change, since the user may have set this one weight's flag.
+        if self._last_set != (settings.trainable, entry.freezings):
+            self._wrapper.trainable, self._last_set = settings.trainable, (settings.trainable, entry.freezings)
+        return self._wrapper
 
 
 class _Hosting(Plugin):
@@ -135,28 +141,27 @@ class _Link:
         return False
 
     def weights(self, trainable: bool) -> list[Any]:
-        entries, hosted = self._entries(), self.store.part(Hosted)
+        entries = self._entries()
         if not self._is_keras_3:
             return [entry.value for entry in entries.values() if entry.settings.trainable == trainable]
         # In Keras 3 a frozen weight keeps its place in the order, and has a flag of its own.
         wanted = ((path, entry) for path, entry in entries.items() if entry.value.trainable == trainable)
-        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in wanted if not is_seed(path)]
+        return [_Wrapped.of(entry, path, self._host()) for path, entry in wanted if not is_seed(path)]
 
     def seeds(self) -> list[Any]:
         """Keras 3 has random state among a layer's variables, but not among its weights."""
-        entries, hosted = self._entries() if self._is_keras_3 else {}, self.store.part(Hosted)
-        return [hosted.wrapper_of(entry, path, self._host()) for path, entry in entries.items() if is_seed(path)]
+        entries = self._entries() if self._is_keras_3 else {}
+        return [_Wrapped.of(entry, path, self._host()) for path, entry in entries.items() if is_seed(path)]
 
-    def penalties(self) -> list[Callable[[], Any]]:
+    def penalties(self) -> list[tuple[Any, tf.Variable]]:
         pairs = [(entry.settings.regularizer, entry.value) for entry in self._entries().values()]
-        return [functools.partial(regularizer, variable) for regularizer, variable in pairs if regularizer]
+        return [(regularizer, variable) for regularizer, variable in pairs if regularizer]
 
     def is_trainable(self) -> bool:
         return not self.store.is_frozen
 
     def set_trainable(self, trainable: bool) -> None:
         freezing.set_trainable(self.store, trainable)
-        self.store.part(Hosted).forget_flags()
 
     def frozen_parts(self) -> frozenset[Any]:
         return freezing.frozen_parts(self.store)

@@ -60,10 +60,26 @@ def load_variables(store: Store, file: Any) -> None:
     if (saved or contents) and not store.part(Hosted).has_host:
         keras_files.finish_building_loaded_model()
     if saved or store.built:
-        # What the model's own layers keep is in their part of the file.
-        load(store, saved, "", strict=True, is_optional=lambda entry: entry.keeper is not None, saved_origins=found)
+        load(store, saved, "", strict=True, is_optional=_is_kept_outside, saved_origins=found)
     if contents:
         _Contents(contents).wait_in(store, "", set())
+
+
+class Revived:
+    """For a template that Keras 2 makes anew as it loads a SavedModel. That would set copies of its variables on it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._has_loaded = store, False
+
+    def load_from(self, checkpoint: str, prefix: str) -> None:
+        if not (self._has_loaded or self._store.built):
+            self._has_loaded = True
+            load(self._store, checkpoint, prefix, strict=True, is_optional=_is_kept_outside)
+
+
+def _is_kept_outside(entry: Entry) -> bool:
+    """What a model's own layers keep is in their part of the file."""
+    return entry.keeper is not None
 
 
 def _contents_of(entry: ObjectEntry) -> dict[str, Any]:

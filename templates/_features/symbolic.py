@@ -39,11 +39,13 @@ def call_as_layer(template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     bound, parameters = signature.bind(*args, **kwargs), signature.parameters
     for name in {"training", "mask"}.intersection(kwargs).difference(parameters):
         raise refusal(template.name, f"Keras passes {name} only to a function with such a parameter. Add one.")
-    # A layer takes one input by position, and Keras 3 takes nothing but tensors that way.
-    first, *others = bound.args or [None]
-    names = list(parameters)[1 : len(bound.args)]
     if not bound.args:
         raise refusal(template.name, "a Keras layer needs its first input by position. Remove the `*` before it.")
+    first, *others = bound.args
+    # Keras 3 takes nothing but tensors by position, and would not find `training` there.
+    names = [name for name in list(parameters)[1 : len(bound.args)] if name != "inputs"]
+    if all(has_keras_input([other]) for other in others):
+        names = []
     if len(names) == len(others) and all(parameters[n].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD for n in names):
         return layer(first, **dict(zip(names, others, strict=True)), **bound.kwargs)
     return layer(first, *others, **bound.kwargs)

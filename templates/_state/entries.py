@@ -109,6 +109,7 @@ class VariableEntry(Entry):
     weight: Weight | None = None  # What its Keras layer says of it. An inline layer's lasts until the call ends.
     is_trained: bool | None = None  # For an inline layer's weight: whether any call has had it trainable.
     is_frozen: bool = False  # Whether its template is.
+    freezings: int = 0  # How often that flag has been set.
     came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
@@ -128,7 +129,7 @@ class VariableEntry(Entry):
         return settings.frozen() if self.is_frozen else settings
 
     def set_frozen(self, is_frozen: bool) -> None:
-        self.is_frozen = is_frozen
+        self.is_frozen, self.freezings = is_frozen, self.freezings + 1
         if self.weight and self.is_kept and self.value.trainable:
             self.weight.set_trainable(not is_frozen)
 
@@ -182,7 +183,7 @@ class VariableEntry(Entry):
         tf_variables.amend_variable(self.value, trainable, settings.constraint)
         if weight.is_overwritten_by_gradient():
             self.value.overwrite_with_gradient = True  # Keras's optimizers look for this on any variable.
-        if self.is_frozen:
+        if self.is_frozen and self.is_kept:
             self.set_frozen(True)
 
     def overwrite(self, value: Any) -> None:

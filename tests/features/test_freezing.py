@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import KERAS_3, TF_VERSION, assert_close, both_modes, both_orders, keras, same_objects
+from support import KERAS_3, TF_VERSION, assert_close, both_modes, both_orders, keras, needs_v1_layers, same_objects, v1
 
 from templates import TemplateError, as_layer, get_variable, make_template, once, template
 
@@ -84,6 +84,15 @@ def test_frozen_before_the_first_call(first, then):
     with tf.GradientTape() as tape:
         y = then(model)(X)
     assert [gradient is not None for gradient in tape.gradient(y, model.trainable_variables)] == [True] * 13
+
+
+@needs_v1_layers
+def test_v1_layers_in_a_template_that_starts_frozen():
+    model = template(lambda x: v1.layers.batch_normalization(v1.layers.dense(x, 2), training=True))
+    model.trainable = False
+    model(X)
+    model.trainable = True
+    assert_close(model.non_trainable_variables, [np.zeros(2), np.ones(2)])
 
 
 def test_every_kind_of_parent_sees_it():

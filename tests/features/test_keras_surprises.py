@@ -55,6 +55,27 @@ def test_the_ways_to_pass_an_input(call):
     assert len(model.trainable_weights) == 1
 
 
+def test_a_parent_and_its_child_in_one_model():
+    child = template(lambda x: ones(kernel_regularizer="l2")(x))
+    models = []
+    for inner in (child, ones(kernel_regularizer="l2")):
+        outer = template(lambda x: child(x)) if inner is child else keras.Sequential([inner])
+        models.append(keras.Model(a := keras.Input([3]), outer(a) + inner(a)))
+    assert [(model.count_params(), len(model.losses)) for model in models] == [(3, 1)] * 2
+    assert_close(*(fitted(model, X, X[:, :1]) for model in models))
+
+
+def test_a_cell_on_inputs():
+    unrolled, x, h = cell(), keras.Input([3]), keras.Input([4])
+    assert keras.Model([x, h], unrolled(x, unrolled(x, h)[1])[0]).count_params() == 28
+
+
+def test_an_input_that_is_no_argument():
+    a = keras.Input([3])
+    with pytest.raises(TemplateError, match="to the template as an argument"):
+        template(lambda: ones()(a))()
+
+
 def test_an_argument_that_keras_would_drop():
     with pytest.raises(TemplateError, match="passes training only to a function with such a parameter"):
         template(lambda x, **options: x)(keras.Input([3]), training=True)
@@ -260,3 +281,18 @@ def test_a_model_that_is_loaded_and_frozen_in_the_body(tmp_path):
     # Keras 3 puts the message in an error of its own.
     with pytest.raises(ValueError, match=r"once\(function\)"):
         features(X)
+
+
+@keras.utils.register_keras_serializable("surprises")
+def nested(x):
+    return layers.Dense(2, kernel_regularizer="l2")(make_template("child", lambda x: x * get_variable("w", [3]))(x))
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 cannot load a SavedModel")
+def test_keras_2_loads_a_saved_model(tmp_path):
+    model = keras.Sequential([keras.Input([3]), as_layer(template(nested))])
+    fitted(model, X, X[:, :2])
+    model.save(str(tmp_path / "saved"))
+    loaded = keras.models.load_model(str(tmp_path / "saved"))
+    assert_close(loaded(X), model(X))
+    assert_close(fitted(loaded, X, X[:, :2]), fitted(model, X, X[:, :2]))
