@@ -9,6 +9,7 @@ with _versions.explaining_moved_names():
     from ._errors import TemplateError
     from ._features.outputs import expose
     from ._inside import get_variable, once, scope, scratch
+    from ._install import install
     from ._layers import as_layer
     from ._template import Template
 
@@ -18,6 +19,7 @@ __all__ = [
     "as_layer",
     "expose",
     "get_variable",
+    "install",
     "make_template",
     "once",
     "scope",

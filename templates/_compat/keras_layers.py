@@ -115,6 +115,8 @@ def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
         return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in _own_wrappers(layer)]
     found = []
     for weight in (*layer._trainable_weights, *layer._non_trainable_weights):
+        if isinstance(weight, tf.Tensor):  # A custom getter has computed it for a TF1 layer.
+            continue
         terms = [term for term in layer._callable_losses if _regularizes(term, weight)]
         regularizer = (lambda _, term=terms[0]: term()) if terms else None
         given = Settings(any(weight is other for other in layer._trainable_weights), weight.constraint, regularizer)

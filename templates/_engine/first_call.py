@@ -11,6 +11,7 @@ from .._state.store import ChildEntry, InnerEntry
 from .call import BEFORE_FIRST_CALLS, Call
 from .claims import claim_if_optimizers
 from .scopes import open_scope
+from .warm_start import WarmStart
 from .watching import Watch, look_for_hidden_children
 
 LAZY = frozenset({GeneratorType, map})  # Results that run code after the call has returned.
@@ -33,6 +34,7 @@ def begin(call: Call) -> None:
 
 def prepare(call: Call) -> None:
     call.part(Watch).start(call)
+    call.part(WarmStart)
     with call.store.lock:
         call.store.waiting.begin_first_call(call.store.left_over)
 

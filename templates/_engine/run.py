@@ -25,7 +25,7 @@ from .children import list_from_thread, list_in_parent
 from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
 from .recording import note_functions
-from .scopes import OpenedScopes, open_scope
+from .scopes import OpenedScopes, open_scope, store_to_run
 from .watching import note_traced
 
 
@@ -37,7 +37,7 @@ def run(
     kwargs: dict[str, Any],
     plugin: Plugin | None = None,
 ) -> Any:
-    store = template._store
+    store = template._store if template._store.built else store_to_run(template)
     thread, scopes, is_eager = thread_state()
     outer_call, outer_creators = running.call, thread[CREATORS]
     outer_scope, outer_counts = scopes[SCOPE], scopes[SCOPE_COUNTS]
