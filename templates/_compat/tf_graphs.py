@@ -1,4 +1,4 @@
-"""The current graph, this thread's state in it, and the short way to run a traced function."""
+"""The current graph, and this thread's state in it."""
 
 import contextlib
 import re
@@ -8,8 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core, execute
+from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
+from tensorflow.python.framework.func_graph import device_stack_has_callable
 from tensorflow.python.ops import control_flow_util, variable_scope
 
 Creator = Callable[..., Any]
@@ -124,27 +125,25 @@ def plain_eager_device() -> str | None:
     return eager.device_name if is_plain else None
 
 
-def direct_call(function: Any, dtypes: list[tf.DType], uses_xla: bool) -> Callable[[list[Any]], Any] | None:
-    """Runs a concrete function as one op, without the argument checks that are most of its cost."""
-    if function.graph.deferred_external_captures:
-        return None
-    name, captures, eager = function.name, list(function.captured_inputs), context.context()
-    options = eager.function_call_options
-    attributes: tuple[Any, ...]
-    attributes = ("executor_type", options.executor_type or "", "config_proto", options.config_proto_serialized)
-    on_one_cpu = all(device.device_type == "CPU" for device in tf.config.list_logical_devices()) and all(
-        placed.device.endswith("localhost/replica:0/task:0/device:CPU:0") for placed in captures
+def is_plain_trace() -> bool:
+    """Whether a function is being traced, with nothing in force that a call of another graph would escape."""
+    graph = default_graph()
+    return (
+        graph.building_function
+        and not executing_eagerly()
+        and is_eager_outside_functions()
+        and not (graph._distribution_strategy_stack or graph._gradient_override_map or len(graph._colocation_stack))
+        and not device_stack_has_callable(graph._device_function_stack)
     )
-    if uses_xla or eager.device_name or not on_one_cpu:
-        return lambda inputs: execute.execute(name, len(dtypes), inputs + captures, attributes, eager)
-    # This op keeps the function ready between calls. It neither compiles nor chooses a device.
-    attributes += ("Tout", [dtype.as_datatype_enum for dtype in dtypes], "f", name, "config", "")
-    fast_path = pywrap_tfe.TFE_Py_FastPathExecute
 
-    def call(inputs: list[Any]) -> Any:
-        try:
-            return fast_path(eager, "StatefulPartitionedCall", None, inputs + captures, *attributes)
-        except core._NotOkStatusException as error:
-            raise core._status_to_exception(error) from None
 
-    return call
+def call_in_trace(function: Any, tensors: list[Any]) -> Any:
+    """Adds a call of a concrete function to the current graph, without checking the arguments again."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def array_to_tensor(array: Any, dtype: tf.DType | None = None) -> Any:
+    """What `tf.constant` does eagerly, in a fifth of the time."""
+    eager = context.context()
+    eager.ensure_initialized()
+    return EagerTensor(array, eager.device_name, None if dtype is None else dtype.as_datatype_enum)

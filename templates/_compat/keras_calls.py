@@ -1,0 +1,19 @@
+"""What Keras passes to layers behind the arguments' back: the calling layer's `training`, and masks."""
+
+import sys
+from typing import Any
+
+from . import keras_state
+
+
+def passed_down() -> tuple[Any, ...]:
+    """The values that a layer called here would inherit from the layers that are running."""
+    keras_3, keras_2 = keras_state._states(len(sys.modules))
+    context = keras_3 and keras_3.get_global_attribute("current_call_ctx")
+    values = [pair for pair in vars(context).items() if pair[0] != "entry_layer"] if context else []
+    values += [("training", module.call_context().training) for module in keras_2]
+    return tuple(part for pair in values if pair[1] is not None for part in pair)
+
+
+def has_mask(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None

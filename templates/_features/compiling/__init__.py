@@ -1,0 +1,1 @@
+"""`compile=True`: which graph serves a call, and the short ways to run it."""
