@@ -1,10 +1,9 @@
-"""The work to time. A case gives our way, and then its peers."""
+"""The rows that time one feature each."""
 
 import collections
-import functools
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import sonnet as snt
@@ -14,28 +13,15 @@ from tf_keras.src.legacy_tf_layers.variable_scope_shim import track_tf1_style_va
 
 from templates import as_layer, get_variable, make_template, once, template, wrap_cell
 
+from .compiled_cases import lstm
+from .rows import THEIRS, Cases, Peer, on
 from .timing import Work
 
 v1, keras = tf.compat.v1, tf.keras
 X = tf.ones([8, 32])
 ZEROS = tf.zeros_initializer()
-THEIRS = "`v1.make_template`"
-
-
-class Peer(NamedTuple):
-    name: str
-    run: Work
-    goal: str = ""
-
-
-CASES: dict[str, Callable[[], list[Any]]] = {}
-
-
-def case(title: str, *sizes: int) -> Callable[[Callable[..., list[Any]]], None]:
-    def register(function: Callable[..., list[Any]]) -> None:
-        CASES.update({title.format(size): functools.partial(function, size) for size in sizes} or {title: function})
-
-    return register
+CASES = Cases()
+case = CASES.add
 
 
 def by_name(get: Callable[..., Any], count: int) -> Work:
@@ -115,10 +101,6 @@ def ready_dense() -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda x: tf.matmul(x, w) + b
 
 
-def on(model: Callable[..., Any], *inputs: Any) -> Work:
-    return functools.partial(model, *(inputs or [X]))
-
-
 @case("small dense layer")
 def _() -> list[Any]:
     class Shim(tf_keras.layers.Layer):
@@ -127,11 +109,11 @@ def _() -> list[Any]:
             return dense(x, v1.get_variable)
 
     return [
-        on(template(dense)),
-        Peer("a closure", on(ready_dense()), "0.87x"),
-        Peer("Sonnet", on(snt.Linear(32)), "0.87x"),
-        Peer(THEIRS, on(v1.make_template("theirs", dense, get=v1.get_variable))),
-        Peer("`track_tf1_style_variables`", on(Shim())),
+        on(template(dense), X),
+        Peer("a closure", on(ready_dense(), X), "0.87x"),
+        Peer("Sonnet", on(snt.Linear(32), X), "0.87x"),
+        Peer(THEIRS, on(v1.make_template("theirs", dense, get=v1.get_variable), X)),
+        Peer("`track_tf1_style_variables`", on(Shim(), X)),
     ]
 
 
@@ -143,7 +125,7 @@ def _() -> list[Any]:
             return dense(x)
 
     model, theirs = Model(), v1.make_template("theirs", dense, get=v1.get_variable)
-    return [lambda: model.forward(X), Peer(THEIRS, on(theirs))]
+    return [lambda: model.forward(X), Peer(THEIRS, on(theirs, X))]
 
 
 @case("the same with its gradients")
@@ -175,16 +157,16 @@ def _() -> list[Any]:
 @case("a Keras layer from `once`")
 def _() -> list[Any]:
     ours = template("ours")(lambda x: once(lambda: keras.layers.Dense(32))(x))
-    return [on(ours), Peer("the layer", on(keras.layers.Dense(32)), "0.91x")]
+    return [on(ours, X), Peer("the layer", on(keras.layers.Dense(32), X), "0.91x")]
 
 
 @case("an inline Keras layer")
 def _() -> list[Any]:
     ours = template("ours")(lambda x: keras.layers.Dense(32)(x))
     return [
-        on(ours),
+        on(ours, X),
         Peer("a new layer", lambda: keras.layers.Dense(32)(X)),
-        Peer("a built layer", on(keras.layers.Dense(32))),
+        Peer("a built layer", on(keras.layers.Dense(32), X)),
     ]
 
 
@@ -199,50 +181,17 @@ def _() -> list[Any]:
             self.layer = keras.layers.Dense(32)
             return self.layer(x)
 
-    return [on(Agent(10**6).value), Peer("the same beside none", on(Agent(0).value), "1x")]
+    return [on(Agent(10**6).value, X), Peer("the same beside none", on(Agent(0).value, X), "1x")]
 
 
 @case("`as_layer` of the dense layer")
 def _() -> list[Any]:
-    return [on(as_layer(template(dense))), Peer("`keras.layers.Dense`", on(keras.layers.Dense(32)))]
+    return [on(as_layer(template(dense)), X), Peer("`keras.layers.Dense`", on(keras.layers.Dense(32), X))]
 
 
 @case("`wrap_cell` of a Keras GRU cell")
 def _() -> list[Any]:
     return [on(wrap_cell(keras.layers.GRUCell(32)), X, [X]), Peer("the cell", on(keras.layers.GRUCell(32), X, [X]))]
-
-
-def lstm(x: tf.Tensor, state: tuple[tf.Tensor, tf.Tensor], get: Callable[..., Any] = get_variable) -> Any:
-    gates = tf.concat([x, state[0]], 1) @ get("w", [64, 128]) + get("b", [128])
-    write, keep, show, new = tf.split(gates, 4, 1)
-    memory = tf.sigmoid(keep) * state[1] + tf.sigmoid(write) * tf.tanh(new)
-    return tf.sigmoid(show) * tf.tanh(memory), memory
-
-
-def compiled_step(option: str) -> list[Any]:
-    row = tf.ones([1, 32])
-    ours, theirs = template(**{option: True})(lstm), tf.function(template(lstm), jit_compile=option == "jit_compile")
-    return [on(ours, row, (row, row)), Peer("`tf.function`", on(theirs, row, (row, row)), "5x" * (option == "compile"))]
-
-
-CASES["LSTM step, `compile=True`"] = functools.partial(compiled_step, "compile")
-CASES["LSTM step, `jit_compile=True`"] = functools.partial(compiled_step, "jit_compile")
-
-
-@case("inline Keras MLP, `compile=True`")
-def _() -> list[Any]:
-    def layers() -> list[Any]:
-        return [keras.layers.Dense(32, "relu"), keras.layers.Dense(4)]
-
-    def mlp(x: tf.Tensor) -> tf.Tensor:
-        return functools.reduce(lambda y, layer: layer(y), layers(), x)
-
-    built = keras.Sequential([keras.Input([32]), *layers()])
-    return [
-        on(template(compile=True)(mlp)),
-        Peer("`tf.function` of its template", on(tf.function(template(mlp))), "5x"),
-        Peer("`tf.function` of a Keras model", on(tf.function(built)), "5x"),
-    ]
 
 
 class HandWritten(tf.Module):
@@ -314,18 +263,3 @@ def _() -> list[Any]:
         round_trip(make_template("ours", by_name(v1.get_variable, 200))),
         Peer(THEIRS, round_trip(their_template(200))),
     ]
-
-
-def gpt2_token(in_trace: bool) -> list[Any]:
-    from examples import gpt2
-
-    ours, config = gpt2.load(gpt2.download())
-    theirs = v1.make_template("theirs", gpt2.transformer, config=config)
-    inputs = tf.constant([1]), [tf.zeros([2, config["n_head"], 20, 64])] * config["n_layer"]
-    ours(*inputs), theirs(*inputs)
-    wrap = tf.function if in_trace else lambda model: model
-    return [on(wrap(ours), *inputs), Peer(THEIRS, on(wrap(theirs), *inputs))]
-
-
-CASES["GPT-2, one token, eager"] = functools.partial(gpt2_token, False)
-CASES["GPT-2, one token, traced"] = functools.partial(gpt2_token, True)
