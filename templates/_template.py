@@ -18,10 +18,10 @@ from ._engine.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
 from ._features import checkpoints, cloning, freezing, graph_names, keras_saving, loading, summary, variants  # noqa: F401
+from ._features.addresses import OwnTemplate
 from ._features.children import Inner, ModuleView, children_of
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
-from ._features.origin_finding import Captures
 from ._features.symbolic import call_as_layer, has_keras_input
 from ._stack.sites import remember_source
 from ._state.store import HasStore, Store
@@ -64,7 +64,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         self._bind(func, store)
-        store.part(Captures).set_template(self)
+        store.part(OwnTemplate).set_template(self)
         if store.is_inner:
             store.part(Inner).note_function(func)
 

@@ -7,7 +7,7 @@ from .._errors import listing, refusal
 from .._stack.reach import Reach
 from .._state.entries import Entry, VariableEntry
 from .._state.store import HasStore, Store
-from .origin_finding import Captures
+from .addresses import OwnTemplate
 
 
 def is_seed(path: str) -> bool:
@@ -31,7 +31,7 @@ def idle_paths(store: Store, is_carried: bool = False) -> list[str]:
     if not paths or store.allow_new:
         return paths
     # Without `allow_new`, only a child that has not been called yet can bring new weights.
-    reached = Reach([store.part(Captures).template()]).everything()
+    reached = Reach([store.part(OwnTemplate).template()]).everything()
     names = {item._store.name for item in reached if issubclass(type(item), HasStore)}
     return [path for path in paths if names.intersection(re.sub(r"_\d+(?=/|$)", "", path).split("/") + path.split("/"))]
 

@@ -14,7 +14,8 @@ from .._errors import listing, refusal
 from .._stack.syntax import function_around, guards_of
 from .._state.store import Store
 from .idle import is_seed
-from .origin_finding import Origin, Spot, Step, Survey, functions_in, series_of, steps_in
+from .origin_finding import Origin, Spot, Survey, series_of
+from .steps import Step, functions_in, steps_in
 
 # By path: plain data that says where in the code a variable was made. docs/saving.md has the format.
 Origins = dict[str, Any]

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._cells import wrap_cell
 from .._compat import keras_layers, keras_state, roles, tf_graphs, tf_tracing
 from .._decorators import template
 from .._errors import TemplateError
@@ -238,6 +239,30 @@ def hosting() -> bool:
     is_right = float(model(x)[0, 0]) == 2 and sorted(map(float, model.losses)) == [1, 6]
     is_right = is_right and len(model.trainable_weights) == 1 and seen == {"training": True}
     return is_right and (KERAS_2 or refuses("stateless_call", model.stateless_call, [1.0], [], x))
+
+
+@probe("freezing", KERAS)
+def freezing() -> bool:
+    child, module, inputs = fresh(lambda x: Scale()(x)), tf.Module(), keras.Input([1], dtype="float32")
+    parent = fresh(lambda x: child(x) * one())
+    model, module.parent = keras.Model(inputs, parent(inputs) + child(inputs)), parent
+    model(tf.ones([1, 1]))
+    penalties = [float(term) for term in model.losses].count(6)
+    child.trainable = False
+    if KERAS_2:  # It trains with the flags that it was compiled with.
+        model = keras.Model(inputs, parent(inputs))
+        model.compile("sgd", "mse", run_eagerly=True)
+        model.trainable = False
+        model.train_on_batch(tf.ones([1, 1]), tf.zeros([1, 1]))
+        is_trained = [float(variable) not in (1, 2) for variable in parent.variables] == [False, True]
+        return is_trained and penalties == 1 and not module.trainable_variables
+    return (penalties, len(model.trainable_weights), len(module.trainable_variables)) == (1, 1, 1)
+
+
+@probe("a cell in a Keras model", KERAS)
+def cell() -> bool:
+    layer = keras.layers.RNN(wrap_cell(lambda x, state: (state * one(), state), state_size=1), dtype="float32")
+    return len(keras.Sequential([keras.Input([2, 1], dtype="float32"), layer]).weights) == 1
 
 
 @probe("Keras's models inside a template", KERAS)
