@@ -86,6 +86,15 @@ def test_maml(run, tmp_path):
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_transformer(run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(os.fspath(EXAMPLES))
+    printed = run("transformer.py", "--steps", 40, "--plot", tmp_path / "maps.png")
+    assert re.search(r"block_0 \.\.\. block_2 +149,184 +3 alike, 49,728 each", printed)
+    loss, baseline = map(float, re.findall(r"\d\.\d\d", printed)[:2])
+    assert loss < 0.92 * baseline
+    assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_multi_worker():
     lines = sorted(python(EXAMPLES / "multi_worker.py").splitlines())
     assert lines == [f"worker {index}: slope 3.00, intercept -1.00" for index in range(2)]
