@@ -15,7 +15,6 @@ import wrapt
 
 from . import tf_graphs
 from .keras_layers import is_placeholder_class, name_of
-from .roles import KERAS_PACKAGES
 
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
 _KERAS_2_STATES = (
@@ -200,12 +199,6 @@ def _is_placeholder(output: Any) -> bool:
 def has_variable_scope(layer: Any) -> bool:
     """Whether it is one of TF1's layers, which run in a variable scope of their own."""
     return vars(layer).get("_current_scope") is not None
-
-
-def is_rnn_loop(frame: FrameType) -> bool:
-    """Whether this is the function that runs a cell once to learn its shapes, and then in a `tf.while_loop`."""
-    is_rnn = frame.f_code.co_name == "rnn" and str(frame.f_globals.get("__name__")).startswith(KERAS_PACKAGES)
-    return is_rnn and not frame.f_locals.get("unroll", True)
 
 
 def watch_layers(watcher: Watcher) -> Any:

@@ -10,24 +10,26 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Container, Hashable, Iterable
 from types import FrameType
 from typing import Any
 
-from .._compat import keras_state
+from .._compat import keras_layers, keras_state
 from .._engine import constructions
 from .._engine.adoption import contents_of
 from .._engine.call import Call, Plugin
 from .._engine.numbering import numbered
 from .._engine.turns import count_pass
-from .._errors import TemplateError
+from .._errors import PACKAGE, TemplateError
 from .._stack import births
-from .._stack.frames import Stack, follow
+from .._stack.frames import follow
 from .._stack.owners import has_folder, owners_in
 from .._state.entries import VariableEntry
-from .._state.store import Store
+from .._state.store import HasStore, Store
+from .situations import Situation
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,14 +105,18 @@ class Blocks(Plugin):
         self._blocks: dict[int, Block] = {}
         self._guesses = _Numbers()
 
-    def running(self, call: Call, stack: Stack, is_in_the_open: bool) -> list[Block]:
-        """The blocks whose methods are on the stack, outermost first."""
-        blocks: list[Block] = []
-        for owner in owners_in(stack.methods, call.instance):
-            if has_folder(owner) or call.store.paths.folder_of(owner):
+    def running(self, call: Call, situation: Situation, innermost: Any = None) -> list[Block]:
+        """The blocks whose methods are on the stack, outermost first. `innermost` may have no method that shows it."""
+        methods, is_in_the_open = situation.stack.methods, situation.enclosure is None
+        owners, blocks = owners_in(methods, call.instance), list[Block]()
+        if innermost is not None and all(innermost is not owner for owner in (call.instance, *owners)):
+            owners.append(innermost)
+        for owner in owners:
+            if (has_folder(owner) or call.store.paths.folder_of(owner)) and not template_in(owner):
                 if id(owner) not in self._blocks:
-                    frame = next(frame for frame in reversed(stack.methods) if frame.f_locals.get("self") is owner)
-                    self._add(call, owner, blocks[-1] if blocks else None, frame, is_in_the_open)
+                    frames = (frame for frame in reversed(methods) if frame.f_locals.get("self") is owner)
+                    parent = blocks[-1] if blocks else None
+                    self._add(call, owner, parent, next(frames, sys._getframe()), is_in_the_open)
                 blocks.append(self._blocks[id(owner)])
                 blocks[-1].is_in_the_open |= is_in_the_open
         return blocks
@@ -132,10 +138,14 @@ class Blocks(Plugin):
         call.store.part(_KnownPaths).settle((block, _folder_of(call, block)) for block in blocks)
         for block in blocks:
             # A layer that a parent has made and passed in is the parent's.
-            folders = (
-                (each.store, each.part(_VariableFolders).of(each, block.owner)) for each in (call, *call.ancestors())
-            )
+            calls = reversed((call, *call.ancestors()))
+            folders = ((each.store, each.part(_VariableFolders).of(each, block.owner)) for each in calls)
             block.has_variables_in = next(((store, folder) for store, folder in folders if folder), None)
+
+
+def template_in(layer: Any) -> HasStore | None:
+    """The template that one of our own layers calls. That is a child, so the layer needs no path besides."""
+    return getattr(layer, "template", None) if type(layer).__module__.startswith(f"{PACKAGE}.") else None
 
 
 def _folder_of(call: Call, block: Block) -> str | None:
@@ -169,6 +179,8 @@ class _VariableFolders:
 
 def _label(call: Call, owner: Any) -> str:
     """Only for a layer that the call has made is it known whether "dense_3" was chosen or counted."""
+    if id(name := keras_layers.name_of(owner)) in call.counted_names():
+        return re.sub(r"_\d+$", "", name)
     plain, chosen = keras_state.label(owner)[0], keras_state.label(owner, call.counted_names())[0]
     return chosen if chosen != plain and births.is_newer(owner, call) else plain
 

@@ -160,7 +160,9 @@ class _Tree:
             own += f"{name}/"
             if not (node.children and not node.children[-1].kind and node.children[-1].label == name):
                 node.children.append(Node(own[:-1], name))
-                self._first.setdefault(own, node.children[-1])
+                # A module may have asked for its variables long before it runs.
+                if own not in self._first or not (self._first[own].kind or self._first[own].children):
+                    self._first[own] = node.children[-1]
             node = node.children[-1]
         return node
 
@@ -238,7 +240,8 @@ def _describe(output: Any) -> tuple[str, ...]:
     if isinstance(output, (list, tuple)):
         return tuple(text for item in output for text in _describe(item))
     if isinstance(dtype := getattr(output, "dtype", None), tf.DType) and hasattr(output, "shape"):
-        return (f"{dtype.base_dtype.name} {output.shape}",)
+        kind = "ragged " if isinstance(output, tf.RaggedTensor) else "sparse " * isinstance(output, tf.SparseTensor)
+        return (f"{kind}{dtype.base_dtype.name} {output.shape}",)
     return ("None" if output is None else type(output).__name__,)
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 from .._compat import keras_state, tf_graphs
 from .._engine.call import KERAS_PLUGINS, Call, Plugin
-from .._stack.frames import follow
-from .blocks import Blocks
-from .situations import enclosure_of, is_rehearsal
+from .blocks import Blocks, template_in
+from .situations import situation_of
 
 
 class _GraphNames(Plugin):
@@ -16,11 +15,11 @@ class _GraphNames(Plugin):
         is_traced = not tf_graphs.executing_eagerly()
         if not (is_traced or call.is_first):
             return
-        entry, name = keras_state.LayerEntry(), keras_state.label(layer)[0]
-        if entry.is_call and not is_rehearsal(call, entry.frame, stack := follow(entry.frame, call.frame)):
-            is_in_the_open = enclosure_of(call, stack) is None
-            blocks = call.part(Blocks).running(call, stack, is_in_the_open)
-            if is_in_the_open and blocks and blocks[-1].owner is layer:
+        entry, template = keras_state.LayerEntry(), template_in(layer)
+        name = template._store.name if template else keras_state.label(layer)[0]
+        if entry.is_call and (situation := situation_of(call, entry.frame)):
+            blocks = call.part(Blocks).running(call, situation)
+            if not situation.enclosure and blocks and blocks[-1].owner is layer:
                 name = blocks[-1].path.removeprefix(f"{blocks[-2].path}/" if blocks[1:] else call.scope.folder)
         # In a v1 graph, a variable's name in checkpoints comes from that of the ops around it.
         if is_traced and not call.store.graph and (name := tf_graphs.op_name(name).strip("/")):

@@ -123,7 +123,9 @@ def _nearest(pattern: str, paths: Collection[str]) -> list[str]:
 
 def _outputs_of(store: Store, path: str, visits: list[Visit]) -> list[Any]:
     exposed = [visit.output for visit in visits if isinstance(visit.subject, str)]
-    called = [visit.output for visit in visits if not isinstance(visit.subject, str)]
+    # A cell that is made and wrapped in the call has the path of its template.
+    called = [visit.output for visit in visits if isinstance(visit.subject, Store)]
+    called = called or [visit.output for visit in visits if not isinstance(visit.subject, str)]
     if exposed and called and any(one is not other for one, other in itertools.zip_longest(exposed, called)):
         raise refusal(
             store.name,

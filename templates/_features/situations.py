@@ -7,15 +7,16 @@ import enum
 import itertools
 import re
 from types import FrameType
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from .._compat import keras_layers, keras_state, sonnet_calls, tf_graphs
+from .._compat import hidden_loops, keras_layers, sonnet_calls, tf_graphs
 from .._compat.roles import Role
 from .._engine import creation
 from .._engine.call import Call, Mode
 from .._engine.turns import is_in_tensor_loop
-from .._stack.frames import Mark, Stack
+from .._stack.frames import Mark, Stack, follow
 from .._stack.loops import has_tensor_value
 
 _THROWN_AWAY = re.compile("^build$|scratch_graph")  # The names of graphs that only make variables or find shapes.
@@ -30,18 +31,32 @@ class Enclosure(enum.Enum):
     RECOMPUTATION = "tf.recompute_grad"
 
 
-def is_rehearsal(call: Call, frame: FrameType | None, stack: Stack) -> bool:
-    """Whether the code runs only to make something or to learn its shapes, which not every call does."""
-    if call.mode is Mode.KEEP or any(_THROWN_AWAY.search(getattr(g, "name", "")) for g in _inner_graphs(call)):
-        return True
+class Situation(NamedTuple):
+    """Where some code runs in a call."""
+
+    stack: Stack
+    enclosure: Enclosure | None
+
+
+def situation_of(call: Call, frame: FrameType | None) -> Situation | None:
+    """None for a rehearsal: code that runs only to make something or to learn its shapes, and not on every call."""
+    graphs, stack = _inner_graphs(call), follow(frame, call.frame)
+    if call.mode is Mode.KEEP or any(_THROWN_AWAY.search(getattr(graph, "name", "")) for graph in graphs):
+        return None
     if any(_is_building(method, call) for method in stack.methods):
-        return True
-    loops, is_in_loop = {mark.frame for mark in stack.marks if mark.role is Role.LOOP}, False
+        return None
+    loops, is_in_loop = {mark.frame for mark in stack.marks if mark.role in (Role.LOOP, Role.CONVERTED_LOOP)}, False
     while frame and frame is not call.frame:
-        if frame.f_globals is vars(creation) or (not is_in_loop and keras_state.is_rnn_loop(frame)):
-            return True
-        is_in_loop, frame = is_in_loop or frame in loops, frame.f_back
-    return False
+        if frame.f_globals is vars(creation) or (not is_in_loop and hidden_loops.is_rnn_loop(frame)):
+            return None
+        is_in_loop, frame = is_in_loop or frame in loops or hidden_loops.is_vectorizing(frame), frame.f_back
+    if is_in_loop or is_in_tensor_loop(stack):
+        return Situation(stack, Enclosure.LOOP)
+    tests = (has_tensor_value(test, step.frame) for step in stack.steps for test in step.site.guards)
+    if any(map(_is_branch_on_tensor, stack.marks)) or any(tests):
+        return Situation(stack, Enclosure.BRANCH)
+    is_recomputed = any(mark.role is Role.RECOMPUTATION for mark in stack.marks)
+    return Situation(stack, Enclosure.FUNCTION if graphs else Enclosure.RECOMPUTATION if is_recomputed else None)
 
 
 def _is_building(method: FrameType, call: Call) -> bool:
@@ -49,18 +64,6 @@ def _is_building(method: FrameType, call: Call) -> bool:
     if name in ("__call__", "call") or (owner := method.f_locals.get("self")) is call.instance:
         return False
     return keras_layers.is_building(owner, name) and (keras_layers.is_layer(owner) or sonnet_calls.is_module(owner))
-
-
-def enclosure_of(call: Call, stack: Stack) -> Enclosure | None:
-    roles = {mark.role for mark in stack.marks}
-    if Role.LOOP in roles or Role.CONVERTED_LOOP in roles or is_in_tensor_loop(stack):
-        return Enclosure.LOOP
-    tests = (has_tensor_value(test, frame) for frame, site in stack.steps for test in site.guards)
-    if any(map(_is_branch_on_tensor, stack.marks)) or any(tests):
-        return Enclosure.BRANCH
-    if _inner_graphs(call):
-        return Enclosure.FUNCTION
-    return Enclosure.RECOMPUTATION if Role.RECOMPUTATION in roles else None
 
 
 def _is_branch_on_tensor(mark: Mark) -> bool:

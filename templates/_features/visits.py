@@ -11,11 +11,10 @@ from typing import Any
 
 from .._compat import keras_state, sonnet_calls
 from .._engine.call import Call, Plugin, running
-from .._stack.frames import follow
 from .._state.entries import VariableEntry
 from .._state.store import ChildEntry, Store
 from .blocks import Block, Blocks
-from .situations import Enclosure, enclosure_of, is_rehearsal
+from .situations import Enclosure, situation_of
 
 _NOTHING = object()
 
@@ -92,12 +91,11 @@ class Recorder(Plugin):
 
     def note(self, call: Call, frame: FrameType, subject: Any, owner: Any = None) -> Visit | None:
         """Adds a visit to `subject`, or to the block of `owner`. A rehearsal gets none."""
-        if call not in self._open or is_rehearsal(call, frame, stack := follow(frame, call.frame)):
+        if call not in self._open or not (situation := situation_of(call, frame)):
             return None
-        enclosure = enclosure_of(call, stack)
-        blocks = call.part(Blocks).running(call, stack, enclosure is None)
+        blocks, enclosure = call.part(Blocks).running(call, situation, owner), situation.enclosure
         if owner is not None:
-            if not (blocks and blocks[-1].owner is owner):  # The template is this layer's own method.
+            if not (blocks and blocks[-1].owner is owner):  # It is there only to call a template.
                 return None
             subject = blocks.pop()
         own, *_ = visits = self._open[call]
@@ -137,6 +135,7 @@ class VisitPaths:
     def __init__(self, root: Visit) -> None:
         self.prefixes: dict[Store, str] = {}  # The folder of each template.
         self._add(root.store, "")
+        self._users: dict[str, Store] = {}  # The template that has each path of a block without variables.
         # By id, the path of each layer whose variables one of the templates lists.
         self._layers = {
             owner: prefix + folder[:-1]
@@ -148,7 +147,7 @@ class VisitPaths:
                 if isinstance(block, Block) and block.has_variables_in:
                     store, folder = block.has_variables_in
                     if store in self.prefixes:
-                        self._layers.setdefault(id(block.owner), self.prefixes[store] + folder[:-1])
+                        self._layers[id(block.owner)] = self.prefixes[store] + folder[:-1]
 
     def _add(self, store: Store, prefix: str) -> None:
         self.prefixes[store] = prefix
@@ -163,16 +162,19 @@ class VisitPaths:
             own = self.prefixes.get(subject, prefix)
             return own[:-1] if own != prefix or subject is visit.store else ""
         if isinstance(subject, Block):
-            return self._of_block(subject, prefix)
+            return self._of_block(subject, visit.store)
         return self.folder_around(visit) + subject if isinstance(subject, str) else prefix + subject.path
 
     def folder_around(self, visit: Visit) -> str:
         within, prefix = visit.within, self.prefixes.get(visit.store, "")
-        return prefix + within if isinstance(within, str) else self._of_block(within, prefix) + "/"
+        return prefix + within if isinstance(within, str) else self._of_block(within, visit.store) + "/"
 
-    def _of_block(self, block: Block, prefix: str) -> str:
+    def _of_block(self, block: Block, store: Store) -> str:
         if path := self._layers.get(id(block.owner)):
             return path
         if block.parent and block.path.startswith(f"{block.parent.path}/"):
-            return self._of_block(block.parent, prefix) + block.path.removeprefix(block.parent.path)
-        return prefix + block.path
+            return self._of_block(block.parent, store) + block.path.removeprefix(block.parent.path)
+        path = self.prefixes.get(store, "") + block.path
+        while self._users.setdefault(path, store) is not store:  # A child without a name shares its parent's folder.
+            path += "_"
+        return path

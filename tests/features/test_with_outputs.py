@@ -14,7 +14,7 @@ import sonnet as snt
 import tensorflow as tf
 from support import assert_close, both_modes, both_orders, eagerly, keras, needs_v1_layers, traced, v1
 
-from templates import TemplateError, expose, get_variable, make_template, once, scope, template
+from templates import TemplateError, as_layer, expose, get_variable, make_template, once, scope, template, wrap_cell
 
 layers = keras.layers
 X = tf.constant([[1.0, -2.0], [3.0, 0.5]])
@@ -256,6 +256,10 @@ def in_for_statement(step, x):
     return x
 
 
+def in_vectorized_map(step, x):
+    return tf.vectorized_map(step, x[None])[0]
+
+
 def in_cond(step, x):
     return tf.cond(x[0, 0] > 0, lambda: step(x), lambda: x)
 
@@ -271,7 +275,9 @@ def in_function(step, x):
 
 
 @both_modes
-@pytest.mark.parametrize("enclosed", [in_while_loop, in_for_statement, in_cond, in_if_statement, in_function])
+@pytest.mark.parametrize(
+    "enclosed", [in_while_loop, in_for_statement, in_vectorized_map, in_cond, in_if_statement, in_function]
+)
 def test_what_a_graph_cannot_return(mode, enclosed):
     child = template("child")(lambda x: times(2.0)(x))
 
@@ -469,3 +475,18 @@ def test_a_method_of_a_layer():
     model = template("model")(lambda x, host: host(x))
     expected = {"host": [2 * X + 1], "body": [2 * X + 1], "body/dense": [2 * X]}
     assert_outputs(model.with_outputs()(X, Host())[1], expected)
+
+
+def test_templates_as_layers_and_cells_have_one_path():
+    child, unnamed = template("child")(lambda x: times(2.0)(x)), template("")(lambda x: plus(1.0)(x))
+
+    @template
+    def model(x):
+        wrap_cell(layers.SimpleRNNCell(2), "cell")(x, [x])
+        return plus(2.0)(unnamed(as_layer(child)(x)))
+
+    for _ in range(2):
+        outputs = model.with_outputs()(X)[1]
+        assert [len(outputs.pop(path)) for path in ("cell", "simple_rnn_cell")] == [1, 1]
+        expected = {"child": [2 * X], "child/dense": [2 * X], "rescaling": [2 * X + 1], "rescaling_": [2 * X + 3]}
+        assert_outputs(outputs, expected)

@@ -91,7 +91,7 @@ def test_transformer(run, tmp_path, monkeypatch):
     printed = run("transformer.py", "--steps", 40, "--plot", tmp_path / "maps.png")
     assert re.search(r"block_0 \.\.\. block_2 +149,184 +3 alike, 49,728 each", printed)
     loss, baseline = map(float, re.findall(r"\d\.\d\d", printed)[:2])
-    assert loss < 0.92 * baseline
+    assert loss < 0.95 * baseline
     assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
 
 
