@@ -161,8 +161,8 @@ class _VariableFolders:
 
     def of(self, call: Call, owner: Any) -> str | None:
         if self._paths is None:
-            members = call.store.members.copy().items()
-            self._paths = {id(e.value): path for path, e in members if isinstance(e, VariableEntry) and not e.folders}
+            entries = set(call.store.members.copy().values()).difference(call.store.by_name.copy().values())
+            self._paths = {id(e.value): e.path for e in entries if isinstance(e, VariableEntry) and not e.folders}
         return call.folder_of(owner) or (self._from_paths(owner, self._paths, set()) if self._paths else None)
 
     def _from_paths(self, owner: Any, paths: dict[int, str], seen: set[int]) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._compat import tensor_weights
 from .._compat.roles import Role
 from .._engine.call import Call, Plugin
 from .._engine.checks import repeated_by
@@ -47,7 +48,10 @@ class Values(Plugin):
                     f"with_values cannot replace {entry.path!r}: a tf.function inside the template would keep the "
                     "replacement for good. Put tf.function around the template instead."
                 )
-        return self._values[id(entry.value)]
+        value = self._values[id(entry.value)]
+        if stack.marks and stack.marks[0].role is Role.ADD_WEIGHT:
+            return tensor_weights.for_add_weight(stack.marks[0].frame, value, entry.value)
+        return value
 
 
 class Replacements:

@@ -28,7 +28,7 @@ class WithValues(Generic[P, R]):
         unconverted(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        inputs, named = self._template._without_graphs(args, kwargs)
+        inputs, named = _arguments("with_values", self._template, args, kwargs)
         with self._replacements.for_one_call() as plugin:
             return run(self._template, self._template.func, inputs, named, plugin)
 
@@ -48,13 +48,7 @@ class WithOutputs(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, outputs.Outputs]:
         template, recorder = self._template, Recorder()
-        if has_keras_input([*args, *kwargs.values()]):
-            raise refusal(
-                template.name,
-                "with_outputs needs tensors, and a keras.Input is none. Call it in another template, which returns "
-                "the outputs that the model should have.",
-            )
-        inputs, named = template._without_graphs(args, kwargs)
+        inputs, named = _arguments("with_outputs", template, args, kwargs)
         with self._replacements.for_one_call() if self._replacements else contextlib.nullcontext(None) as values:
             plugin = _Several(values, recorder) if values else recorder
             result = run(template, template.func, inputs, named, plugin)
@@ -64,6 +58,15 @@ class WithOutputs(Generic[P, R]):
         """The same function, with these values in place of the variables at their paths."""
         earlier = self._replacements.mapping if self._replacements else {}
         return WithOutputs(self._template, self._patterns, Replacements(self._template, {**earlier, **mapping}))
+
+
+def _arguments(method: str, template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if has_keras_input(args) or has_keras_input(kwargs.values()):
+        raise refusal(
+            template.name,
+            f"{method} needs tensors, and a keras.Input is none. Call it in another template, and give that the input.",
+        )
+    return template._without_graphs(args, kwargs)
 
 
 class _Several(Plugin):

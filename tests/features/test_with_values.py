@@ -125,3 +125,34 @@ def test_none_is_no_value():
     with pytest.raises(TemplateError, match="got None for 'b'"):
         model.with_values({"a": 5.0, "b": None})
     assert_close(model.with_values({"a": 5.0})(), 15.0)
+
+
+def test_keras_inputs_need_a_template_around_it():
+    inner = template("inner")(lambda x: x * tf.Variable(2.0, name="w"))
+    inner(X)
+    x, replaced = keras.Input(X.shape[1:]), inner.with_values({"w": 3.0})
+    with pytest.raises(TemplateError, match="Call it in another template"):
+        replaced(x)
+    outer = template("outer")(lambda x: replaced(x))
+    assert_close(keras.Model(x, outer(x))(X), 3 * X)
+
+
+@both_modes
+@pytest.mark.parametrize("options", [{"embeddings_regularizer": "l2"}, {"dtype": "mixed_float16"}])
+def test_weights_that_keras_regularizes_or_casts(mode, options):
+    dense = {key.replace("embeddings", "kernel"): value for key, value in options.items()}
+
+    @template
+    def model():
+        embedded = keras.layers.Embedding(2, 1, **options)(tf.constant([1]))
+        return tf.cast(keras.layers.Dense(1, **dense)(embedded), tf.float32)
+
+    def result_and_gradients():
+        values = {"embedding/embeddings": tf.constant([[0.0], [2.0]]), "dense/kernel": tf.constant([[3.0]])}
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            result = model.with_values(values)()
+        return result, tape.gradient(result, list(values.values()))
+
+    model()
+    assert_close(mode(result_and_gradients)(), [tf.constant(each) for each in ([[6.0]], [[0.0], [3.0]], [[2.0]])])
