@@ -9,9 +9,10 @@ import tf_slim as slim
 
 from templates import get_variable, make_template, scope, template
 
-from .cases import THEIRS, ZEROS, Peer, on
+from .rows import THEIRS, Peer, on
 
 v1 = tf.compat.v1
+ZEROS = tf.zeros_initializer()
 
 
 def convolutional_net(images: tf.Tensor) -> tf.Tensor:

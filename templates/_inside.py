@@ -12,7 +12,7 @@ from ._compat.tf_tracing import unconverted
 from ._engine.by_name import replay
 from ._engine.call import Call, Mode, current_call, running
 from ._engine.once import keep
-from ._engine.scopes import NamedScope
+from ._engine.scopes import named_scope
 from ._errors import TemplateError
 
 T = TypeVar("T")
@@ -93,11 +93,12 @@ def scope(name: str) -> contextlib.AbstractContextManager[None]:
     ['block_0/bias', 'block_1/bias']
     """
     call = running.call or current_call("scope")
-    if not (isinstance(name, str) and name) or ("/" in name and "" in name.split("/")):
+    context = named_scope(name) if isinstance(name, str) else None
+    if context is None:
         raise call.refuse(
             f"a scope's name must be a string with no empty part, as in scope(f'block_{{i}}'); got {name!r}."
         )
-    return NamedScope(name)
+    return context
 
 
 @unconverted

@@ -1,26 +1,28 @@
 """TF1's variable scopes, with hooks. A public `custom_getter` costs six times as much, and is not told `reuse`."""
 
-import functools
 import inspect
 import operator
 import sys
-from collections.abc import Iterator
 from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.ops import variable_scope, variables
+from tensorflow.python.training import moving_averages
 
-from .tf_graphs import executing_eagerly, root_name_scope
+from .tf_graphs import root_name_scope
 
 S = TypeVar("S", bound="ScopeBase")
 
-# The function of `zero_debias` that numbers its variables, after those that the scope has already.
-_DEBIASING = "_maybe_get_unique"
-
-
-def is_debiasing(frame: FrameType) -> bool:
-    return frame.f_code.co_name == _DEBIASING and frame.f_globals["__name__"].endswith(".moving_averages")
+# What hands `reuse` down to a new scope.
+ENTERING = variable_scope._pure_variable_scope.__enter__.__code__
+# What numbers the variables of `zero_debias`, after those that the scope has already.
+DEBIASING = next(
+    code
+    for code in moving_averages._zero_debias.__code__.co_consts
+    if getattr(code, "co_name", "") == "_maybe_get_unique"
+)
 
 
 def as_in_a_graph(name: str) -> Any:
@@ -33,10 +35,15 @@ def scope_of_recomputation(frame: FrameType) -> Any:
     return frame.f_locals["current_var_scope"]
 
 
+def is_eager() -> bool:
+    """`tf.executing_eagerly`, without its three calls. A running template has made the context."""
+    return context._context._thread_local_data.is_eager
+
+
 def can_call_directly(getter: Any, initializer: Any) -> bool:
     """Whether `call_getter` does all that TensorFlow would do before it calls a custom getter."""
     is_plain = type(getter) is FunctionType and (initializer is None or callable(initializer))
-    return bool(is_plain and getter.__code__.co_flags & inspect.CO_VARKEYWORDS and executing_eagerly())
+    return bool(is_plain and getter.__code__.co_flags & inspect.CO_VARKEYWORDS and is_eager())
 
 
 def new_variable(**arguments: Any) -> Any:
@@ -51,12 +58,19 @@ class ScopeBase(variable_scope.VariableScope):
     folder: str  # The same, relative to its template.
     given_reuse = property(operator.attrgetter("_reuse"))
     given_getter = property(operator.attrgetter("_custom_getter"))
-    dtype = property(operator.attrgetter("_dtype"))
+    # TensorFlow reads these for each new scope, and its own properties are slower.
+    name, dtype, initializer, regularizer, caching_device, partitioner, use_resource = (
+        property(operator.attrgetter(f"_{setting}"))
+        for setting in ("name", "dtype", "initializer", "regularizer", "caching_device", "partitioner", "use_resource")
+    )
 
     @classmethod
-    def convert(cls: type[S], scope: Any, reuse: Any) -> S:
-        scope.__class__, scope._reuse = cls, reuse
-        scope.prefix = f"{scope.name}/" if scope.name else ""
+    def convert(cls: type[S], scope: Any, reuse: Any, root: str | None) -> S:
+        """`root` is the prefix of its template's scope, or None if it is that scope."""
+        scope._reuse = reuse
+        scope.prefix = prefix = f"{scope._name}/" if scope._name else ""
+        scope.folder = "" if root is None else prefix.removeprefix(root)
+        scope.__class__ = cls
         return scope
 
     def duplicate(self: S) -> S:
@@ -67,10 +81,10 @@ class ScopeBase(variable_scope.VariableScope):
     def below(self: S, name: str, name_scope: str | None) -> S:
         """The scope that `variable_scope(name)` would open in this one."""
         scope = object.__new__(type(self))
-        scope.__dict__ = self.__dict__.copy()
-        scope._name = full_name = self.prefix + name
-        scope.prefix, scope.folder = f"{full_name}/", f"{self.folder}{name}/"
-        scope._name_scope = name_scope or scope.prefix
+        state = scope.__dict__ = self.__dict__.copy()
+        state["_name"] = full_name = state["prefix"] + name
+        state["prefix"] = prefix = full_name + "/"
+        state["folder"], state["_name_scope"] = f"{state['folder']}{name}/", name_scope or prefix
         return scope
 
     def call_getter(self, getter: Any, innermost: Any, /, **given: Any) -> Any:
@@ -110,48 +124,28 @@ def scope_under(outer: Any, name: str, custom_getter: Any, in_v1_graph: bool) ->
 
 
 class ScopeCounts(dict[str, int]):
-    """How often each scope has been opened. TensorFlow consults it as it opens, numbers and closes one."""
+    """The scopes that have been opened, in order. TensorFlow consults it as it opens, numbers and closes one."""
 
-    def opening(self, scope: Any, source: Any, reuse: Any, default_name: str | None) -> None:
-        """Called as `scope` is entered. It inherits from `source`; the rest is as the user wrote it."""
+    def opening(self, scope: Any, source: Any, reuse: Any) -> None:
+        """Called as `scope` is entered. It inherits from `source`, and `reuse` is as the user wrote it."""
         raise NotImplementedError
 
-    @functools.cached_property
-    def _trail(self) -> list[str]:
-        return []
-
     def note_opened(self, name: str) -> None:
+        self.pop(name, None)
         self[name] = 1
-        self._trail.append(name)
 
-    def close_under(self, prefix: str) -> None:
-        """Only the scopes that were opened last can be under the one that closes, so this takes linear time."""
-        trail = self._trail
-        while trail and trail[-1].startswith(prefix):
-            self[trail.pop()] = 0
-
-    def __contains__(self, name: object) -> bool:
-        # Only the `variable_scope` statement still has `reuse` as the user gave it.
-        opening, statement = sys._getframe(2).f_locals, sys._getframe(3).f_locals.get("self")
+    def __contains__(self, name: Any) -> bool:
+        opening = sys._getframe(2).f_locals
         entering = opening["self"]
-        given = entering._name_or_scope
-        scope = opening.get("variable_scope_object") or entering._cached_variable_scope_object
-        is_numbered = statement and getattr(statement, "_name_or_scope", given) is None
-        source = entering._old if isinstance(given, str) else given
-        default_name = getattr(statement, "_default_name", None) if is_numbered else None
-        self.opening(scope, source, getattr(statement, "_reuse", None), default_name)
-        self._trail.append(scope.name)
-        return super().__contains__(name)
-
-    def __iter__(self) -> Iterator[str]:
-        """TensorFlow would look at every name as a scope closes, to reset those under it."""
-        self.close_under(variable_scope.get_variable_scope().prefix)
-        return iter(())
+        if scope := opening.get("variable_scope_object"):
+            self.opening(scope, entering._old, entering._reuse)
+        else:
+            self.opening(entering._cached_variable_scope_object, entering._name_or_scope, entering._reuse)
+        self.pop(name, None)  # TensorFlow puts it in again, at the end.
+        return False
 
     def __copy__(self) -> "ScopeCounts":
-        copy = type(self)(self.items())
-        copy._trail = list(self._trail)
-        return copy
+        return type(self)(self.items())
 
 
 class VariableTable(variable_scope._VariableStore):

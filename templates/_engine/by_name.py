@@ -36,10 +36,11 @@ def replay(
     asked = (type(shape), shape, scope.dtype if dtype is None else dtype, type(initializer))
     if entry is None or entry.asked != asked or call.mode is _SCRATCH:
         return None
-    if name in passes or (frame.f_back is not call.frame and has_marks(frame, call.frame)):
+    # No frame with a role asks for a variable itself.
+    if name in passes or ((caller := frame.f_back) is not call.frame and has_marks(caller, call.frame)):
         _count_name(call, name, reuse or scope.given_reuse, frame)
     else:
-        passes.setdefault(name, 1)
+        passes[name] = 1
     return call.hand_out(entry) if call.plugins else entry.value
 
 

@@ -33,6 +33,7 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
         turns.check_count(key)
     number = store.scope_numbers.get(key)
     if number is None:
+        store.paths.note_numbered(base.removeprefix(store.scope.prefix))
         chosen = call.part(_Chosen)
         if not chosen:
             call.at_end(functools.partial(_remember, call, len(store.members)))

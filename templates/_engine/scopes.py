@@ -9,12 +9,14 @@ import gc
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from .._compat import tf_graphs, tf_scopes
-from .._compat.tf_graphs import SCOPE, SCOPE_COUNTS, executing_eagerly
+from .._compat.tf_graphs import SCOPE, SCOPE_COUNTS
+from .._compat.tf_scopes import DEBIASING, ENTERING, is_eager
 from .._errors import refusal
 from .._state.published import Names
 from .._state.store import Store
@@ -27,6 +29,7 @@ from .regularizers import ListeningStore, listen_to_layers
 # Eager templates have no graph in which a second use of a `unique_name_` would collide.
 _unique_names: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
 _choosing_a_name = threading.RLock()
+_NOTHING: Iterator[str] = iter(())
 
 
 class Scope(tf_scopes.ScopeBase):
@@ -84,11 +87,12 @@ class Scope(tf_scopes.ScopeBase):
         call = running.call
         if call is None or call.is_first or self.given_reuse:
             return self.given_reuse or False
-        return not tf_scopes.is_debiasing(sys._getframe(1))
+        reader = sys._getframe(1).f_code
+        return reader is not ENTERING and reader is not DEBIASING
 
     def global_variables(self) -> list[Any]:
         call, frame = running.call, sys._getframe(1)
-        if call and tf_scopes.is_debiasing(frame):
+        if call and frame.f_code is DEBIASING:
             # It must come to the same names on every call.
             names = [name for name in call.store.by_name.copy() if name.startswith(self.prefix)]
             return [tf_scopes.as_in_a_graph(name) for name in names if times_asked(call, name, frame)]
@@ -117,15 +121,14 @@ class Scope(tf_scopes.ScopeBase):
             call.mark_first()
         return call
 
-    @classmethod
-    def adopt(cls, plain: Any, store: Store, names: Names, reuse: Any) -> "Scope":
-        scope = cls.convert(plain, reuse)
-        scope.folder = scope.prefix.removeprefix(store.scope.prefix if store.has_scope else scope.prefix)
-        scope.names, scope.store = names, weakref.ref(store)
-        return scope
+
+@functools.lru_cache(maxsize=4096)
+def named_scope(name: str) -> "_NamedScope | None":
+    """None for a name with an empty part."""
+    return None if "" in name.split("/") else _NamedScope(name)
 
 
-class NamedScope:
+class _NamedScope:
     """The context that `scope` returns. What it must undo is kept on the scope, so it can be entered again."""
 
     __slots__ = ("_name",)
@@ -136,16 +139,15 @@ class NamedScope:
     def __enter__(self) -> None:
         scopes = (running.call or current_call("scope")).scopes
         outer = scopes[SCOPE]
-        ops = None if executing_eagerly() else tf.name_scope(_name_for_ops(self._name))
+        ops = None if is_eager() else tf.name_scope(_name_for_ops(self._name))
         inner = scopes[SCOPE] = outer.below(self._name, ops and ops.__enter__())
         inner.entered_from = outer, ops
         scopes[SCOPE_COUNTS].note_opened(outer.prefix + self._name)
 
     def __exit__(self, *_: object) -> None:
         scopes = (running.call or current_call("scope")).scopes
-        inner = scopes[SCOPE]
-        scopes[SCOPE], ops = inner.entered_from
-        scopes[SCOPE_COUNTS].close_under(inner.prefix)
+        scopes[SCOPE_COUNTS].close()
+        scopes[SCOPE], ops = scopes[SCOPE].entered_from
         if ops:
             ops.__exit__(None, None, None)
 
@@ -176,7 +178,8 @@ def open_scope(store: Store, name: str | None = None) -> None:
             names = Names(graph, keeper)
         names.claim(name, store)
     scope = tf_scopes.scope_under(outer, name, store.custom_getter, graph is not None)
-    store.set_scope(Scope.adopt(scope, store, names, reuse), names)
+    scope.names, scope.store = names, weakref.ref(store)
+    store.set_scope(Scope.convert(scope, reuse, None), names)
     opened[name] = 1
 
 
@@ -204,17 +207,27 @@ def _claim_unique_name(store: Store, name: str) -> None:
 class OpenedScopes(tf_scopes.ScopeCounts):
     """Makes each scope that a call opens one of ours, and numbers them alike in every mode."""
 
-    def opening(self, scope: Any, source: Any, reuse: Any, default_name: str | None) -> None:
-        call = running.call
-        assert call is not None
+    def opening(self, scope: Any, source: Any, reuse: Any) -> None:
         self.__dict__.pop("get", None)
-        if isinstance(source, Scope):
-            names, inherited = source.names, source.given_reuse
+        root = running.call.store.scope  # type: ignore[union-attr]
+        if type(source) is Scope:
+            scope.names, reuse = source.names, reuse or source.given_reuse
         else:
-            names, inherited = vars(source).setdefault("names", Names(call.store.graph)), source.reuse
-        Scope.adopt(scope, call.store, names, reuse or inherited)
-        if default_name is not None:
-            call.store.paths.note_numbered(source.folder + default_name)
+            scope.names, reuse = vars(source).setdefault("names", Names(root.names.graph)), reuse or source.reuse
+        scope.store = root.store
+        Scope.convert(scope, reuse, root.prefix)
+
+    def close(self) -> Iterator[str]:
+        """Forgets the scopes under the current one. They were opened last, so this takes linear time."""
+        prefix = running.call.scopes[SCOPE].prefix  # type: ignore[union-attr]
+        while self:
+            name, count = self.popitem()
+            if not name.startswith(prefix):
+                self[name] = count
+                break
+        return _NOTHING
+
+    __iter__ = close  # TensorFlow would look at every name as a scope closes, to reset those under it.
 
     def get(self, name: str, default: Any = None) -> Any:
         """TensorFlow asks for one number after another, and takes the first that is not open. So we open the others."""
@@ -226,5 +239,5 @@ class OpenedScopes(tf_scopes.ScopeCounts):
                 break
             self.note_opened(numbered(name, number))
         self[numbered(name, wanted)] = 0
-        vars(self)["get"] = count  # Until the scope opens.
+        self.__dict__["get"] = count  # Until the scope opens.
         return count(name, default)

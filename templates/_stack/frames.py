@@ -69,7 +69,7 @@ def has_marks(frame: FrameType | None, stop: FrameType | None) -> bool:
     """Whether a request is in code that a library may run again. Unlike `follow`, it is cheap enough for each one."""
     while frame is not stop and frame is not None:
         try:
-            if (role := known[id(frame.f_code)].role) and role in REPEATING:
+            if (role := known[id(frame.f_code)].role) is not None and role in REPEATING:
                 return True
         except KeyError:
             describe(frame.f_code, frame.f_globals)
