@@ -181,10 +181,12 @@ def direct_call() -> bool:
     model, x = fresh(lambda x, y: x * one() - y, compile=True), tf.constant(3.0)
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         sees_strategy = tf_graphs.plain_eager_device() is None
-    results = [model(x, x + 1), model(x, x - 2)]
-    with tf.GradientTape() as tape:
-        y = model(x, x)
-    return sees_strategy and list(map(float, results + tape.gradient(y, model.variables))) == [-1, 2, 3]
+    results = []
+    for _ in range(8):  # After a few quick runs, a graph moves to the calling thread.
+        with tf.GradientTape() as tape:
+            y = model(x, x)
+        results += [model(x, x + 1), model(x, x - 2), *tape.gradient(y, model.variables)]
+    return sees_strategy and list(map(float, results)) == [-1, 2, 3] * 8
 
 
 class Scale(keras.layers.Layer):  # type: ignore[name-defined]
