@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from .._compat.tf_tracing import unconverted
-from .._engine.call import Call, Plugin
 from .._engine.run import run
 from .._errors import refusal
 from . import outputs
+from .output_graphs import call_in_a_graph
 from .symbolic import has_keras_input
 from .values import Replacements
-from .visits import Recorder
+from .visits import Recorder, Several
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +28,8 @@ class WithValues(Generic[P, R]):
         unconverted(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        inputs, named = _arguments("with_values", self._template, args, kwargs)
+        _check_no_keras_input("with_values", self._template, args, kwargs)
+        inputs, named = self._template._without_graphs(args, kwargs)
         with self._replacements.for_one_call() as plugin:
             return run(self._template, self._template.func, inputs, named, plugin)
 
@@ -48,9 +49,12 @@ class WithOutputs(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, outputs.Outputs]:
         template, recorder = self._template, Recorder()
-        inputs, named = _arguments("with_outputs", template, args, kwargs)
+        _check_no_keras_input("with_outputs", template, args, kwargs)
+        if not self._replacements and (returned := call_in_a_graph(template, self._patterns, args, kwargs)):
+            return returned
+        inputs, named = template._without_graphs(args, kwargs)
         with self._replacements.for_one_call() if self._replacements else contextlib.nullcontext(None) as values:
-            plugin = _Several(values, recorder) if values else recorder
+            plugin = Several(values, recorder) if values else recorder
             result = run(template, template.func, inputs, named, plugin)
         return result, outputs.pick(recorder.root, self._patterns)
 
@@ -60,21 +64,9 @@ class WithOutputs(Generic[P, R]):
         return WithOutputs(self._template, self._patterns, Replacements(self._template, {**earlier, **mapping}))
 
 
-def _arguments(method: str, template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _check_no_keras_input(method: str, template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if has_keras_input(args) or has_keras_input(kwargs.values()):
         raise refusal(
             template.name,
             f"{method} needs tensors, and a keras.Input is none. Call it in another template, and give that the input.",
         )
-    return template._without_graphs(args, kwargs)
-
-
-class _Several(Plugin):
-    """Brings other plugins into a call."""
-
-    def __init__(self, *plugins: Plugin) -> None:
-        self._plugins = plugins
-
-    def start(self, call: Call) -> None:
-        for plugin in self._plugins:
-            call.attach(plugin)

@@ -107,6 +107,17 @@ class Recorder(Plugin):
         return visit
 
 
+class Several(Plugin):
+    """Brings other plugins into a call."""
+
+    def __init__(self, *plugins: Plugin) -> None:
+        self._plugins = plugins
+
+    def start(self, call: Call) -> None:
+        for plugin in self._plugins:
+            call.attach(plugin)
+
+
 def recorders_of(call: Call | None) -> list[Recorder]:
     return [plugin for plugin in call.plugins if isinstance(plugin, Recorder)] if call else []
 

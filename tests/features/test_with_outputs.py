@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import sonnet as snt
 import tensorflow as tf
@@ -452,6 +453,39 @@ def test_outputs_are_freed_without_the_garbage_collector():
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("as_child", [False, True])
+def test_a_compiled_template_is_built_as_by_a_plain_call(as_child):
+    @template(compile=True)
+    def compiled(x):
+        return tf.cond(x[0, 0] < 0, lambda: tf.Variable(2.0), lambda: tf.Variable(3.0)) * expose(x, "x")
+
+    model = template("model")(lambda x: compiled(x)) if as_child else compiled
+    result, outputs = model.with_outputs("*x")(np.float32(X))
+    ((exposed,),) = outputs.values()
+    assert tf.is_tensor(exposed)
+    assert_close([result, compiled.named_variables["Variable"], compiled(-X)], [3 * X, 2.0, -2 * X])
+
+
+@pytest.mark.parametrize("option", ["compile", "jit_compile"])
+def test_a_compiled_template_keeps_graphs_with_outputs(option):
+    runs = []
+
+    @template(**{option: True})
+    def model(x):
+        runs.append(None)
+        y = layers.ActivityRegularization(l1=1.0)(times(2.0)(x)[:1])
+        return expose(-y, "a"), expose("text", "note") and None
+
+    model(X)
+    runs.clear()
+    for factor in (1.0, 2.0):
+        (result, _), outputs = model.with_outputs("dense", "a")(factor * X)
+        assert_outputs(outputs, {"dense": [2 * factor * X], "a": [result]})
+        assert_close(model.losses, [6 * factor])
+    assert len(runs) == 1
+    assert [model.with_outputs("note")(X)[1] for _ in range(2)] == [{"note": ["text"]}] * 2
 
 
 def test_keras_inputs_need_a_template_around_it():
