@@ -134,6 +134,8 @@ def is_plain_trace() -> bool:
         and is_eager_outside_functions()
         and not (graph._distribution_strategy_stack or graph._gradient_override_map or len(graph._colocation_stack))
         and not device_stack_has_callable(graph._device_function_stack)
+        # Forward mode fails on the call of a graph that has sparse gradients.
+        and not pywrap_tfe.TFE_Py_PackJVPs([])[0]
     )
 
 

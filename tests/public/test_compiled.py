@@ -343,6 +343,18 @@ def test_repeated_calls_that_no_graph_can_stand_for():
     assert len(set(map(float, draws))) == 3
 
 
+def test_repeated_calls_in_forward_mode():
+    step = template(compile=True)(lambda x: x * tf.gather(tf.Variable([2.0, 3.0]), [1, 1]))
+
+    @tf.function
+    def slope(x):
+        with tf.autodiff.ForwardAccumulator(x, x) as forward:
+            y = unrolled(step, 3)(x)
+        return forward.jvp(y)
+
+    assert_close(slope(X), 27 * X)
+
+
 def test_repeated_calls_pass_masks_on():
     embed = template("embed", compile=True)(lambda ids: keras.layers.Embedding(2, 1, mask_zero=True)(ids))
     pool = template("pool", compile=True)(lambda x: keras.layers.GlobalAveragePooling1D()(x))
