@@ -167,10 +167,11 @@ class VariableTable(variable_scope._VariableStore):
             return self._get_partitioned_variable(name, shape=options.get("shape"), dtype=options.get("dtype"))
         return super().get_variable(name, *args, **options)
 
-    def as_getter(self, *args: Any, **options: Any) -> Any:
-        """Answers as the innermost getter does, which custom getters call."""
+    def as_getter(self, *args: Any, reuse: Any = None, **options: Any) -> Any:
+        """Answers as the innermost getter does. Custom getters may give that `reuse`, even eagerly."""
+        self._reuse = reuse or self._reuse
         with root_name_scope():
-            return super().get_variable("", custom_getter=lambda getter, **_: getter(*args, **options))
+            return self.get_variable(*args, **options)
 
     def _get_partitioned_variable(self, name: str, partitioner: Any = None, **options: Any) -> Any:
         self.is_partitioned, self._reuse = True, options.pop("reuse", None) or self._reuse

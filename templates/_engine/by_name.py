@@ -16,16 +16,19 @@ from .._compat.roles import Role
 from .._stack.frames import Mark, Stack, follow, has_marks
 from .._stack.owners import owners_in
 from .._state.entries import Spec, VariableEntry
+from .._state.store import Store
 from . import regularizers
 from .call import Call, Mode
 from .checks import check_fits, check_marks, check_new, loop_refusal
 from .creation import create_scratch, make, shape_and_dtype
+from .numbering import outermost, plain_prefix
 from .recording import note_functions
 from .turns import Turns, is_in_tensor_loop
 from .warm_start import WarmStart
 
 _COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
 _SCRATCH = Mode.SCRATCH
+_DEBIASED = re.compile(r"/(biased|local_step)(_\d+)?$")  # The variables of `zero_debias`.
 
 
 def replay(
@@ -158,6 +161,7 @@ class NamedRequests(tf_scopes.VariableTable):
     def _record(self, reuse: Any, layer: Any, options: dict[str, Any], frame: FrameType) -> VariableEntry:
         call, store, name = self._call, self._call.store, options["name"]
         path, info = name.removeprefix(store.scope.prefix), options.get("partition_info")
+        other, is_under = self._scopes_template(name), name.startswith(store.scope.prefix)
         existing, where = self._scope.names.variables.get(name), call.where(frame)
         is_kept = layer is not None or call.mode is Mode.KEEP
         if existing is not None:
@@ -168,7 +172,7 @@ class NamedRequests(tf_scopes.VariableTable):
                 )
             childrens = (other.value for child, _ in store.live_children() for _, other in child.variables())
             is_childs = any(existing is other for other in childrens)
-            path = "" if is_childs or not name.startswith(store.scope.prefix) else store.paths.take(path)
+            path = "" if is_childs or not is_under else store.paths.take(path)
             entry = VariableEntry(value=existing, where=where, path=path, is_kept=is_kept)
         elif reuse is True:
             raise call.refuse(
@@ -179,23 +183,27 @@ class NamedRequests(tf_scopes.VariableTable):
             if options.get("trainable") is not False and not is_kept:
                 check_new(call, repr(path), where, is_named=True)
             part_of = (list(info.full_shape), list(info.var_offset)) if info else None
-            entry = VariableEntry(where=where, path=store.take_path(path), part_of=part_of)
+            if _DEBIASED.search(path) and not store.graph:
+                # Its name has that of the average in full, with a number that counts the process's templates.
+                root = outermost(call)
+                path = f"/{path}".replace(f"/{root.scope.prefix}", f"/{plain_prefix(root)}", 1)[1:]
+            path = store.take_path(path) if is_under or not other else ""
+            entry = VariableEntry(where=where, path=path, part_of=part_of)
             entry.set_kept(is_kept, layer)
             _construct(functools.partial(self._make, entry, options), options)
             regularizers.note_made(call, name, entry, _resolve("regularizers", options.get("regularizer")))
             if has_marks(frame, call.frame):
                 note_functions([entry], follow(frame, call.frame)[2])
-            self._list_in_its_scope(name, entry)
         if entry.path:
             store.add(entry)
+        if other and existing is None:
+            _list_in(other, name, entry, call)
         return store.record(name, entry)
 
-    def _list_in_its_scope(self, name: str, entry: VariableEntry) -> None:
-        """A variable that is made in another template's scope is that one's too."""
+    def _scopes_template(self, name: str) -> Store | None:
+        """The template whose scope the call has entered, unless that is its own or one around it."""
         other = self._scope.names.template_over(name)
-        if other not in (None, self._call.store) and not self._call.store.scope.prefix.startswith(other.scope.prefix):
-            path = other.paths.take(name.removeprefix(other.scope.prefix))
-            other.add(dataclasses.replace(entry, path=path))
+        return None if other is None or self._call.store.scope.prefix.startswith(other.scope.prefix) else other
 
     def _make(
         self, entry: VariableEntry, options: dict[str, Any], next_creator: tf_graphs.Creator, **settings: Any
@@ -208,6 +216,18 @@ class NamedRequests(tf_scopes.VariableTable):
         store.published.add_name(variable, self._scope.names.variables, name, variable)
         store.published.add_variable(variable, options.get("collections"), eagerly_too=True)
         return variable
+
+
+def _list_in(other: Store, name: str, entry: VariableEntry, call: Call) -> None:
+    """A variable that is made in another template's scope is that one's."""
+    listed = dataclasses.replace(entry, path=other.paths.take(name.removeprefix(other.scope.prefix)))
+    other.add(listed)
+
+    def copy_regularizer() -> None:  # A layer gives it after it has the variable.
+        if entry.regularizer:
+            listed.set_regularizer(entry.regularizer)
+
+    call.at_end(copy_regularizer)
 
 
 def _resolve(family: str, given: Any) -> Any:

@@ -9,6 +9,7 @@ from .._compat.roles import Role
 from .._stack.frames import Stack, follow
 from .._stack.loops import has_tensor_value
 from .._state.entries import Key, Place
+from .._state.store import Store
 from .call import Call
 from .checks import loop_refusal
 from .turns import ARM, count_pass, is_in_tensor_loop
@@ -20,6 +21,17 @@ class _Chosen(dict[Key, int]):
 
 def numbered(base: str, number: int) -> str:
     return f"{base}_{number}" if number else base
+
+
+def outermost(call: Call) -> Store:
+    """The outermost running template whose names are in the same table as this call's."""
+    return [other.store for other in (call, *call.ancestors()) if other.store.names is call.store.names][-1]
+
+
+def plain_prefix(store: Store) -> str:
+    """A template's scope with a slash, without the number that it gets if the process has had another of its name."""
+    stem, _, number = store.scope.name.rpartition("_")
+    return f"{stem}/" if number.isdigit() and f"/{stem}".endswith(f"/{store.name}") else store.scope.prefix
 
 
 def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:

@@ -67,7 +67,9 @@ class Scope(tf_scopes.ScopeBase):
             variable = replay(call, self, name, shape, dtype, initializer, reuse, sys._getframe(2))
             if variable is not None:
                 return variable
-        elif call and not call.is_first and tf_scopes.can_call_directly(getter, initializer):
+        elif (
+            call and not (call.is_first or self.names.partitioned) and tf_scopes.can_call_directly(getter, initializer)
+        ):
             return self.call_getter(
                 getter, InnermostGetter(call, self, reuse), name=self.prefix + name, shape=shape, dtype=dtype,
                 initializer=initializer, regularizer=regularizer, trainable=trainable, collections=collections,
@@ -106,7 +108,7 @@ class Scope(tf_scopes.ScopeBase):
     def _getter_from_outside(self, getter: Any, name: str, *args: Any, **options: Any) -> Any:
         if not running.call:
             reuse = options.get("reuse") if self.names.graph else tf.compat.v1.AUTO_REUSE
-            getter = NamedRequests(self._visit(), self, None, reuse).get_variable
+            getter = NamedRequests(self._visit(), self, None, reuse).as_getter
         if self.given_getter:
             return self.given_getter(getter, name, *args, **options)
         return getter(name, *args, **options)

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from .._compat import tf_graphs, tf_stores
 from .._errors import listing
-from .._state.store import Store
 from .call import Call, Plugin, running
+from .numbering import outermost, plain_prefix
 from .regularizers import FirstRequests
 
 
@@ -32,7 +32,7 @@ def _initialize(file: Any, assignments: Any) -> None:
         return
     assignments = dict(assignments)
     variables = _by_name(call, [target for target in assignments.values() if isinstance(target, str)])
-    entries = [entry for _, entry in _outermost(call).variables()]
+    entries = [entry for _, entry in outermost(call).variables()]
     with tf.init_scope():
         # A restored or trained value outranks an initial one.
         older = [entry for entry in entries if entry.restored_at is not None or not (call.is_first or entry in made)]
@@ -42,16 +42,10 @@ def _initialize(file: Any, assignments: Any) -> None:
             entry.overwrite(value)
 
 
-def _outermost(call: Call) -> Store:
-    """The outermost running template whose names are in the same table."""
-    return [other.store for other in (call, *call.ancestors()) if other.store.names is call.store.names][-1]
-
-
 def _by_name(call: Call, targets: list[str]) -> Mapping[str, Any]:
-    """A template's scope gets a number if the process has had one of its name. A new graph would give it none."""
-    root, variables = _outermost(call), dict(call.store.names.variables)
-    plain = root.scope.name.rpartition("_")[0] + "/"
-    if f"/{plain}".endswith(f"/{root.name}/") and not any(name.startswith(root.scope.prefix) for name in targets):
+    """The variables, under the names that they would have in a new graph unless the map has their present ones."""
+    root, variables = outermost(call), dict(call.store.names.variables)
+    if (plain := plain_prefix(root)) and not any(name.startswith(root.scope.prefix) for name in targets):
         variables = {name.replace(root.scope.prefix, plain, 1): value for name, value in variables.items()}
     scopes = [target for target in targets if target.endswith("/") and target != "/"]
     if missing := [scope for scope in scopes if not any(name.startswith(scope) for name in variables)]:

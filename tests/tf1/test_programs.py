@@ -178,6 +178,27 @@ def test_a_childs_scope_entered_again(first, then, tmp_path):
     assert_close([then(each)() for each in (parent, restored, loaded, copy.deepcopy(parent))], [30] * 4)
 
 
+@both_orders
+def test_the_scope_of_a_child_from_outside(first, then, tmp_path):
+    def make():
+        child = make_template("child", weight, create_scope_now_=True)
+
+        def body():
+            with v1.variable_scope(child.variable_scope):
+                b = weight("b", 2.0, regularizer=tf.square)
+            return b + child()
+
+        return template(body)
+
+    parent, restored = make(), make()
+    assert_close([first(parent)(), parent.losses], [3, 4])
+    assert list(parent.named_variables) == ["child/b", "child/w"]
+    for variable in parent.variables:
+        variable.assign(variable * 10)
+    tf.train.Checkpoint(model=restored).read(tf.train.Checkpoint(model=parent).write(str(tmp_path / "c")))
+    assert_close([then(restored)(), first(restored)(), parent.with_values({"child/b": 1.0})()], [30, 30, 11])
+
+
 def debiased(x, times=1, turns=0):
     average = weight("average", 0.0, trainable=False, use_resource=True)
 
@@ -193,7 +214,7 @@ def debiased(x, times=1, turns=0):
 
 @both_orders
 @pytest.mark.parametrize("options", [{}, {"times": 2}, {"turns": 2}])
-def test_zero_debias(first, then, options):
+def test_zero_debias(first, then, options, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         x, oracle = v1.placeholder(tf.float32, []), v1.make_template("m", debiased)
         result = oracle(x, options.get("times", 1))
@@ -204,7 +225,10 @@ def test_zero_debias(first, then, options):
         ]
         count = len(oracle.variables)
     model = make_template("m", debiased, **options)
-    assert_close([first(model)(4.0), then(model)(1.0), model(9.0)], expected)
+    assert_close([first(model)(4.0), then(model)(1.0)], expected[:2])
+    restored = make_template("m", debiased, **options)
+    tf.train.Checkpoint(model=restored).read(tf.train.Checkpoint(model=model).write(str(tmp_path / "c")))
+    assert_close([model(9.0), first(restored)(9.0)], [expected[2]] * 2)
     assert len(model.variables) == count
 
 
@@ -237,6 +261,19 @@ def test_recompute_grad_with_reuse(first, then):
     outer = template("outer")(lambda: gradients(model))
     assert_close([first(gradients)(model), then(gradients)(model), first(outer)(), then(outer)()], [15, 10] * 4)
     assert len(outer.variables) == 2
+
+
+@both_orders
+def test_recompute_grad_with_a_getter_that_passes_reuse(first, then):
+    def getter(getter, **options):
+        return getter(**{**options, "reuse": v1.get_variable_scope().reuse})
+
+    def block(x):
+        with v1.variable_scope("block", reuse=v1.AUTO_REUSE, custom_getter=getter):
+            return scaled(scaled(x, 2), 3)
+
+    model = template("model")(tf.recompute_grad(block))
+    assert_close([first(gradients)(model), then(gradients)(model)], [15, 10] * 2)
 
 
 @both_makers
