@@ -67,7 +67,6 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
                     return self._announced(lambda: self._repeat(call), args, kwargs)
                 with self.name_scope:
                     return self._repeat(call)
-            # Not in a method of its own: `run` looks at the caller of this one to see whether AutoGraph is on.
             result = run(self, self._func, args, kwargs)
             if call:
                 self._repeats.note_first(graph_key(store), call, result)

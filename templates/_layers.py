@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from ._cells import Cell
-from ._compat import keras_layers
+from ._compat import keras_hosts, keras_layers
 from ._compat.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
@@ -40,7 +40,7 @@ symbolic.LAYER_MAKERS.append(as_layer)
 
 
 @_register
-class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
+class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ignore[name-defined]
     """What `as_layer` returns."""
 
     def __init__(self, template: Template[..., Any], **options: Any) -> None:
@@ -48,7 +48,7 @@ class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
         super().__init__(**{"autocast": False, **options})
         self.template = template
         hosting.lend(self, template)
-        if not self.trainable:
+        if not options.get("trainable", True) and template.trainable:
             template.trainable = False
         parameters = inspect.signature(template).parameters
         self.supports_masking = "mask" in parameters
@@ -60,8 +60,29 @@ class TemplateLayer(keras.layers.Layer):  # type: ignore[name-defined]
     def build(self, input_shape: Any) -> None:
         self.built = True
 
+    if hasattr(keras, "ops"):  # Keras 2 finds a layer's output shape by itself, and Keras 3's wrappers ask for it.
+
+        def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+            return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+        def compute_output_shape(self, input_shape: Any) -> Any:
+            try:
+                outputs = self.compute_output_spec(keras.KerasTensor(input_shape, self.compute_dtype))
+            except Exception as error:
+                raise NotImplementedError(f"{self.name} cannot be traced from a shape alone.") from error
+            return tf.nest.map_structure(lambda output: output.shape, outputs)
+
     @unconverted
-    def call(self, inputs: Any, *args: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+    def call(
+        self,
+        inputs: Any,
+        *args: Any,
+        training: Any = None,
+        mask: Any = None,
+        plain_arguments: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.update(plain_arguments or {})
         for name, value in (("training", training), ("mask", mask)):
             is_given = any(leaf is not None for leaf in tf.nest.flatten(value))
             if name in (self._accepted if is_given else self._required):

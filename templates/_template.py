@@ -336,7 +336,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     def load_own_variables(self, file: Any) -> None:
         """Called by Keras to read the variables from a model's file."""
-        keras_saving.load_variables(self._store, file)
+        keras_saving.load_variables(self, file)
 
     def _checkpoint_node(self) -> checkpoints.Node:
         return self._store.part(checkpoints.Node)

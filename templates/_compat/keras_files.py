@@ -4,13 +4,46 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from .keras_hosts import is_in_sublayers
 from .keras_layers import is_keras_3, package_of
 from .keras_rnns import Build, build_in_progress
 from .roles import KERAS_PACKAGES
+
+_CALLED = "called_templates"
+
+
+def _arguments_of(loader: FrameType) -> list[Any]:
+    """The object, the stores of weights and assets, its path, `skip_mismatch`, the ids visited, and any failures."""
+    return [loader.f_locals[name] for name in loader.f_code.co_varnames[: loader.f_code.co_argcount]]
+
+
+def load_from_its_host(template: Any) -> bool:
+    """For a template whose group in the file is empty: loads it from its other place, and says whether it has one.
+
+    Keras saves an object where it first meets it. A wrapper such as `TimeDistributed` that has called a template
+    leads to it by a second way, which a model that has not been called lacks.
+    """
+    loaders = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_load_state"]
+    (*_, path, _, visited), *outer = (_arguments_of(loader)[:6] for loader in loaders)
+    if path.split("/")[-2:-1] == [_CALLED]:
+        if is_held := is_in_sublayers(template, outer[0][0]):
+            visited.remove(id(template))
+            visited.add((_CALLED, id(template)))
+        return is_held
+    for loader in loaders[1:] if (_CALLED, id(template)) not in visited else ():
+        host, weights, assets, path, skip_mismatch, _, *failures = _arguments_of(loader)
+        if f"{path}/{_CALLED}" in getattr(weights, "h5_file", ()):
+            if not vars(host).get(_CALLED):
+                finish_building_loaded_model()
+            if any(called is template for called in vars(host).get(_CALLED, ())):
+                loader.f_globals["_load_state"](host, weights, assets, path, skip_mismatch, set(), *failures)
+                return True
+    return False
 
 
 def finish_building_loaded_model() -> None:
@@ -20,8 +53,7 @@ def finish_building_loaded_model() -> None:
     """
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     loader = [frame for frame in frames if frame.f_code.co_name == "_load_state"][-1]
-    parameters = loader.f_code.co_varnames[: loader.f_code.co_argcount]
-    model, weights, assets, _, skip_mismatch, _, *failures = (loader.f_locals[name] for name in parameters)
+    model, weights, assets, _, skip_mismatch, _, *failures = _arguments_of(loader)
     if is_keras_3(model):
         # Without its scope, the templates could not tell that the model is calling them.
         with model._open_name_scope():

@@ -107,12 +107,32 @@ class LiveWeights:
             self._trainable = value
 
 
+class AroundTemplate:
+    """Mixed into a layer that is only a template, ahead of Keras's class. It has the template's flag."""
+
+    template: Any
+
+    @property
+    def _trainable(self) -> bool:
+        return "template" not in vars(self) or self.template.trainable
+
+    @_trainable.setter
+    def _trainable(self, trainable: bool) -> None:
+        if "template" in vars(self):
+            self.template.trainable = trainable
+
+
 def add_sublayer(host: Any, layer: Any, template: Any) -> None:
     """Keras refuses new state on a built layer, but learns of a template only when that is called."""
     (host._layers if is_keras_3(host) else host._self_tracked_trackables).append(layer)
     if not _is_within(template, vars(host)):
         # The saver goes by attributes.
         vars(host).setdefault("called_templates", []).append(template)
+
+
+def is_in_sublayers(template: Any, host: Any) -> bool:
+    """Whether a layer under the host has the template as an attribute."""
+    return any(_is_within(template, vars(layer)) for layer in host._flatten_layers(include_self=False))
 
 
 def _is_within(target: Any, value: Any) -> bool:

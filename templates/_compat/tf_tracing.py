@@ -21,6 +21,7 @@ T = TypeVar("T")
 smart_cond = tf.__internal__.smart_cond.smart_cond
 _Function = tf.__internal__.function.Function
 
+_OURS = f"{__name__.partition('.')[0]}._"
 AUTOGRAPH_PACKAGE = "tensorflow.python.autograph."
 # AutoGraph holds it while it parses a function and adds to its cache.
 conversion_lock = autograph._TRANSPILER._cache_lock
@@ -66,6 +67,8 @@ def caller_wants_autograph(caller: FrameType) -> bool:
 
     `Dataset.map` and converted lambdas convert without saying so in the public status.
     """
+    while caller.f_back and str(caller.f_globals.get("__name__")).startswith(_OURS):
+        caller = caller.f_back
     status = ag_ctx.control_status_ctx().status
     if caller.f_code.co_name == "wrapper_helper":
         return status is not ag_ctx.Status.DISABLED or caller.f_locals["ag_ctx"].status is not ag_ctx.Status.DISABLED

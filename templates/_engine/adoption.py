@@ -69,7 +69,8 @@ def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, pat
     for variable, name, weight in weights:
         if id(variable) not in paths:
             path = paths[id(variable)] = store.paths.take_numbered(folder + name.rpartition("/")[2].removesuffix(":0"))
-            where, came_with = location(sys._getframe(1)), f"{once.path}/" if once and not once.layers else None
+            where = f"a line outside the call at {once.where}" if once else location(sys._getframe(1))
+            came_with = f"{once.path}/" if once and not once.layers else None
             entry = VariableEntry(value=variable, where=where, path=path, weight=weight, came_with=came_with)
             entry.set_kept(True, None if once else module)
             store.add(entry)
@@ -88,13 +89,21 @@ def _layers_of(value: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(value) if keras_layers.is_layer(leaf)]
 
 
-def given_up(value: Any, made: list[tuple[VariableEntry, Any]]) -> list[VariableEntry]:
-    """Those of a factory's variables that the object's layers have replaced already, as quantizing does."""
-    inside = _modules_in(_layers_of(value))
-    owned = [(entry, asker.owners[-1]) for entry, asker in made if entry.weight and asker.owners]
-    held = set(_variable_ids(_layers_of(value)))
-    untracked = [entry for entry, owner in owned if id(owner) in inside and id(entry.value) not in held]
-    return [entry for entry in untracked if entry.value not in Reach([value])]
+def without_replaced(
+    store: Store, value: Any, made: list[tuple[VariableEntry, Any]]
+) -> list[tuple[VariableEntry, Any]]:
+    """A factory's variables, but for those that its layers have replaced already, as quantizing does."""
+    inside, held = _modules_in(_layers_of(value)), set(_variable_ids(_layers_of(value)))
+    owned = [entry for entry, asker in made if entry.weight and asker.owners and id(asker.owners[-1]) in inside]
+    replaced = [entry for entry in owned if id(entry.value) not in held and entry.value not in Reach([value])]
+    for old in replaced:
+        new = next((entry for entry in owned if entry.path == f"{old.path}_1"), None)
+        if new and new.path not in store.waiting:
+            store.paths.release(new.path)
+            new.take_place_of(old)
+        else:
+            store.note_retired([old.path])
+    return [pair for pair in made if pair[0] not in replaced]
 
 
 def follow(store: Store, once: ObjectEntry, older: list[Any]) -> None:

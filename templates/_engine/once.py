@@ -107,16 +107,12 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: 
         entry.set_path(folder[:-1])
         for layer in layers:
             store.paths.choose_folder(layer, folder + keras_state.label(layer)[0])
-    given_up = adoption.given_up(value, made)
     for part, asker in made:
         part.set_path(path_for(asker, folder))
-        if part in given_up:
-            continue
+    for part, asker in adoption.without_replaced(store, value, made):
         store.add(part)
         if part.restored_at is not None and asker.owners:
             watch_writes(part, has_owner=True)
     if entry.path:
-        if given_up:
-            store.revise(given_up)
         adoption.follow(store, entry, older)
         store.add(entry)

@@ -74,6 +74,7 @@ class Node(tf_checkpoints.Node):
         self._store.waiting.add(_NamedRestore(self._store, restore), "", self._store.built)
 
     def restoring(self, saved: tf_checkpoints.SavedNode) -> None:
+        self._store.use_former_paths(set(saved.names).__contains__)
         restore = _Restore(self._store, saved)
         if self._store.built:
             restore.first_call_ends(self._store.waiting)

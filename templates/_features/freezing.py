@@ -1,7 +1,7 @@
 """`Template.trainable`, and what a frozen layer means for weights that outlive it."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +18,9 @@ def set_trainable(store: Store, trainable: bool) -> None:
     for member in family:
         set_own_flag(member, trainable)
         member.part(_Frozen).note_reached(family)
+        for plugin in member.plugins:
+            if isinstance(plugin, _Pending):
+                member.detach(plugin)
     for layer in _layers(family):
         layer.trainable = trainable
 
@@ -50,25 +53,35 @@ def freeze_only(store: Store, parts: frozenset[Any]) -> None:
 
 
 def _layers(family: list[Store]) -> list[Any]:
+    return _with_sublayers([layer for member in family for layer in _kept_layers(member)])
+
+
+def _with_sublayers(outer: Sequence[Any]) -> list[Any]:
     """Each layer comes before those in it."""
-    layers = [layer for member in family for layer in _kept_layers(member)]
-    for layer in layers:
+    for layer in (layers := list(outer)):
         inner = filter(keras_layers.is_layer, keras_layers.sublayers(layer))
         layers += [part for part in inner if not isinstance(part, keras_hosts.LiveWeights)]
     return layers
 
 
-def frozen_paths(store: Store) -> list[str]:
-    """The children that are frozen, with "" for the template itself."""
-    return [path for path, member in {"": store, **store.descendants()}.items() if member.is_frozen]
+def describe(store: Store) -> dict[str, Any]:
+    """For a Keras configuration: the frozen templates, and the flags of the layers in each `once` object."""
+    stores = {"": store, **store.descendants()}
+    flags = {
+        f"{path}/{entry.path}".lstrip("/"): [layer.trainable for layer in _with_sublayers(entry.layers)]
+        for path, member in stores.items()
+        for entry in member.objects
+    }
+    return {"frozen": [path for path, member in stores.items() if member.is_frozen], "trainable_layers": flags}
 
 
-def freeze_paths(store: Store, paths: list[str]) -> None:
-    """Gives a template that has not been called what `frozen_paths` gave for another."""
-    if "" in paths:
+def apply(store: Store, described: dict[str, Any]) -> None:
+    """Gives a template that has not been called what `describe` gave for another."""
+    frozen, flags = described.get("frozen", []), described.get("trainable_layers", {})
+    if "" in frozen:
         set_own_flag(store, False)
-    if paths:
-        store.attach(_Pending(store, paths))
+    if frozen or flags:
+        store.attach(_Pending(store, frozen, flags))
 
 
 class _Frozen(Plugin):
@@ -79,9 +92,11 @@ class _Frozen(Plugin):
     def __init__(self, store: Store) -> None:
         self._store = weakref.ref(store)
         self._reached: weakref.WeakSet[Store] = weakref.WeakSet([store])  # These have had their flag set.
+        self._objects = len(store.objects)  # So have this many of its `once` objects.
 
     def note_reached(self, stores: list[Store]) -> None:
         self._reached.update(stores)
+        self._objects = len(store.objects) if (store := self._store()) else 0
 
     def start(self, call: Call) -> None:
         if call.store not in self._reached and call.parent and call.parent.store is self._store():
@@ -97,20 +112,41 @@ class _Frozen(Plugin):
         if call.store is self._store() and (undo := keras_hosts.when_built(layer, suspend)):
             call.at_end(undo)
 
+    def succeeded(self, call: Call) -> None:
+        if call.store is self._store():
+            new, self._objects = call.store.objects[self._objects :], len(call.store.objects)
+            for layer in (layer for entry in new for layer in entry.layers):
+                layer.trainable = False
+
 
 class _Pending(Plugin):
-    """Sets the flag of each child as the first call reaches it."""
+    """Sets the flag of each child and `once` layer as the first call reaches it."""
 
     is_inherited = True
 
-    def __init__(self, store: Store, paths: list[str]) -> None:
-        self._paths, self._folders = paths, weakref.WeakKeyDictionary({store: ""})
+    def __init__(self, store: Store, frozen: list[str], flags: dict[str, list[bool]]) -> None:
+        self._frozen, self._flags, self._folders = frozen, dict(flags), weakref.WeakKeyDictionary({store: ""})
 
     def start(self, call: Call) -> None:
         if call.store not in self._folders and call.parent:
             folder = call.parent.store.children[id(call.store)].folder_under(self._folders[call.parent.store])
             self._folders[call.store] = folder
-            set_own_flag(call.store, folder[:-1] not in self._paths)
+            set_own_flag(call.store, folder[:-1] not in self._frozen)
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        self._give_flags(call, is_last=False)
+
+    def _give_flags(self, call: Call, is_last: bool) -> None:
+        for entry in call.store.objects if self._flags else ():
+            if (path := self._folders[call.store] + entry.path) not in self._flags:
+                continue
+            # A layer may make its sublayers as it builds.
+            if is_last or all(layer.built for layer in entry.layers):
+                for layer, flag in zip(_with_sublayers(entry.layers), self._flags.pop(path), strict=False):
+                    layer.trainable = flag
+
+    def succeeded(self, call: Call) -> None:
+        self._give_flags(call, is_last=True)
 
     def returned(self, call: Call, template: Any, result: Any) -> None:
         call.store.detach(self)

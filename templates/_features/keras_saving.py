@@ -48,7 +48,10 @@ def save_variables(store: Store, file: Any) -> None:
         file[_ORIGINS] = np.frombuffer(json.dumps(found).encode(), np.uint8)
 
 
-def load_variables(store: Store, file: Any) -> None:
+def load_variables(template: Any, file: Any) -> None:
+    store: Store = template._store
+    if not list(file.keys()) and keras_files.load_from_its_host(template):
+        return
     arrays = {key: file[key] for key in list(file.keys())}  # HDF5 reads each when it is converted.
     found = json.loads(bytes(arrays.pop(_ORIGINS)[:])) if _ORIGINS in arrays else {}
     saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
@@ -129,11 +132,11 @@ def config_of(template: Any) -> dict[str, Any]:
         if keras_files.is_saving():
             raise
         _unregistered[token := f"{_PROCESS}-{id(template)}"] = template
-        return {"name": store.name, "copy_of": token, "frozen": freezing.frozen_paths(store)}
+        return {"name": store.name, "copy_of": token, **freezing.describe(store)}
     return {
         "name": store.name,
         "function": described[0],
-        "frozen": freezing.frozen_paths(store),
+        **freezing.describe(store),
         "kwargs": bound,
         "allow_new": store.allow_new,
         "custom_getter": described[1],
@@ -144,7 +147,7 @@ def config_of(template: Any) -> dict[str, Any]:
 def from_config(cls: Any, config: dict[str, Any]) -> Any:
     made = _copy_of(config) if "copy_of" in config else _from_registered(cls, config)
     if not made.built:
-        freezing.freeze_paths(made._store, config.get("frozen", []))
+        freezing.apply(made._store, config)
     return made
 
 

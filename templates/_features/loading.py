@@ -33,6 +33,8 @@ def load(
     if isinstance(source, HasStore) and not set(idle_paths(source._store)) <= set(idle_paths(store)):
         refuse_to_lose(source._store, "load")
     matching = Matching(store, source, prefix, strict, is_optional, rename)
+    for folder, member in [("", store), *store.descendants().items()]:
+        member.use_former_paths(lambda path, at=folder: matching.lookup.may_have(f"{at}/{path}".lstrip("/")))  # type: ignore[misc]
     if saved_origins:
         matching.saved.origins_in = lambda folder: under(folder, saved_origins)
         matching.saved.code = "<the template of the model, as the code that saved it loads it>"

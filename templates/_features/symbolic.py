@@ -1,6 +1,7 @@
 """A template that is called on a `keras.Input` acts as its `as_layer`."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -41,11 +42,11 @@ def call_as_layer(template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         raise refusal(template.name, f"Keras passes {name} only to a function with such a parameter. Add one.")
     if not bound.args:
         raise refusal(template.name, "a Keras layer needs its first input by position. Remove the `*` before it.")
-    first, *others = bound.args
-    # Keras 3 takes nothing but tensors by position, and would not find `training` there.
-    names = [name for name in list(parameters)[1 : len(bound.args)] if name != "inputs"]
-    if all(has_keras_input([other]) for other in others):
-        names = []
-    if len(names) == len(others) and all(parameters[n].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD for n in names):
-        return layer(first, **dict(zip(names, others, strict=True)), **bound.kwargs)
-    return layer(first, *others, **bound.kwargs)
+    # Keras 3 takes only tensors by position, and does not take keywords of which only some are tensors.
+    count = 1 + len(list(itertools.takewhile(lambda value: has_keras_input([value]), bound.args[1:])))
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+        count = len(bound.args)
+    named = dict(zip(list(parameters)[count:], bound.args[count:], strict=False)) | bound.kwargs
+    is_plain = {name: not (name in ("training", "mask") or has_keras_input([value])) for name, value in named.items()}
+    plain = {name: named.pop(name) for name in is_plain if is_plain[name]}
+    return layer(*bound.args[:count], **named, **({"plain_arguments": plain} if plain else {}))

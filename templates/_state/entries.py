@@ -110,6 +110,7 @@ class VariableEntry(Entry):
     is_trained: bool | None = None  # For an inline layer's weight: whether any call has had it trainable.
     is_frozen: bool = False  # Whether its template is.
     freezings: int = 0  # How often that flag has been set.
+    former_path: str = ""  # For a weight that replaced another in a factory: its path in files that have both.
     came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
@@ -127,6 +128,9 @@ class VariableEntry(Entry):
         elif not (settings := weight.settings()).trainable and self.is_trained and not self.is_kept:
             settings = settings._replace(trainable=True)
         return settings.frozen() if self.is_frozen else settings
+
+    def take_place_of(self, replaced: "VariableEntry") -> None:
+        self.path, self.former_path = replaced.path, self.path
 
     def set_frozen(self, is_frozen: bool) -> None:
         self.is_frozen, self.freezings = is_frozen, self.freezings + 1

@@ -80,7 +80,7 @@ class Store(Opaque):
         self.objects: list[ObjectEntry] = []  # What `once` keeps.
         self._catch_up: Callable[[Store], None] | None = None  # Lists the weights that those layers now have.
         self.revision = 0  # How often they have changed weights.
-        self.retired: list[str] = []  # The paths of those that they gave up, which older checkpoints have.
+        self.retired: list[str] = []  # Paths under which an older checkpoint has weights that they gave up.
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.skippable: dict[Place, int] = {}  # Places with several variables that go by count alone, and how many.
@@ -137,12 +137,19 @@ class Store(Opaque):
             self._catch_up(self)
 
     def revise(self, given_up: list[VariableEntry]) -> None:
-        """Notes that a `once` layer has other weights now. The path of one that it gave up stays taken."""
+        """Notes that a `once` layer has other weights now."""
         self.revision += self.built
         Store.changes += 1
-        self.note_retired([entry.path for entry in given_up])
-        if any(self.members.get(entry.path) is entry for entry in given_up):
+        if given_up:
             self.discard(given_up.__contains__)
+
+    def use_former_paths(self, is_saved: Callable[[str], bool]) -> None:
+        """Gives each weight that replaced another the path that it has in a source, if that has the former one."""
+        for path, entry in self.members.copy().items():
+            if isinstance(entry, VariableEntry) and entry.former_path not in ("", path) and is_saved(entry.former_path):
+                entry.set_path(self.paths.take(entry.former_path))
+                self.members = {other.path: other for other in self.members.values()}
+                self.note_retired([path])
 
     def note_retired(self, paths: list[str]) -> None:
         self.retired += map(self.paths.take, paths)

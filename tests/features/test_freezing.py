@@ -154,6 +154,33 @@ def test_a_keras_file_keeps_the_flags(tmp_path):
     assert len(keras.models.load_model(tmp_path / "m.keras").trainable_weights) == 2
 
 
+@keras.utils.register_keras_serializable("freezing")
+def with_frozen_base(x):
+    def base():
+        model = plain_trunk()
+        model.trainable = False
+        return model
+
+    return dense(1)(once(base)(x))
+
+
+@pytest.mark.skipif(TF_VERSION < (2, 13), reason="Keras before 2.13 has no .keras format")
+def test_a_keras_file_keeps_the_flags_of_a_once_model(tmp_path):
+    model = keras.Sequential([keras.Input([3]), as_layer(net := template(with_frozen_base))])
+    net.trainable = True
+    model.save(tmp_path / "m.keras")
+    assert len(keras.models.load_model(tmp_path / "m.keras").trainable_weights) == len(model.trainable_weights) == 6
+
+
+def test_a_template_and_its_layer_have_one_flag():
+    net = template(trunk)
+    model = keras.Model(a := keras.Input([3]), net(a))
+    model.layers[1].trainable = False
+    assert not net.trainable and not as_layer(net).trainable
+    net.trainable = True
+    assert model.layers[1].trainable and len(model.trainable_weights) == 4
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda item: pickle.loads(pickle.dumps(item))])
 def test_a_copy_keeps_the_flags(duplicate):
     model = template(tuned)
@@ -262,7 +289,8 @@ def test_a_new_layer_beside_a_built_one_has_the_first_number():
 
 def with_layer():
     layer = dense(2)
-    return layer, template("net")(lambda x: once(lambda: layer, "d")(x))
+    model = keras.Sequential([layer])
+    return layer, template("net")(lambda x: once(lambda: model, "d")(x))
 
 
 @keras_3_only
@@ -274,7 +302,9 @@ def test_lora(is_restored_first, tmp_path):
     assert same_objects(model.trainable_variables, [weight.value for weight in layer.trainable_weights])
     host.compile(keras.optimizers.SGD(0.01), "mse")
     host.fit(X, X[:, :2], verbose=0)
-    assert np.all(model.named_variables["d/kernel"] == 0.3) and np.any(model.named_variables["d/lora_kernel_b"] != 0)
+    assert np.all(model.named_variables["d/dense/kernel"] == 0.3) and np.any(
+        model.named_variables["d/dense/lora_kernel_b"] != 0
+    )
 
     (other_layer, other), file = with_layer(), checkpoint_of(model, tmp_path)
     status = tf.train.Checkpoint(model=other).read(file) if is_restored_first else None
@@ -298,7 +328,7 @@ def test_quantizing_later_or_in_the_factory(tmp_path):
     model(X)
     layer.kernel.assign(layer.kernel * 3)
     layer.quantize("int8")
-    other = template("net")(lambda x: once(quantized, "d")(x))
+    other = template("net")(lambda x: once(lambda: keras.Sequential([quantized()]), "d")(x))
     status = tf.train.Checkpoint(model=other).read(checkpoint_of(model, tmp_path))
     assert_close(other(X), layer(X))
     status.assert_consumed()

@@ -55,6 +55,12 @@ def test_the_ways_to_pass_an_input(call):
     assert len(model.trainable_weights) == 1
 
 
+def test_inputs_and_numbers_in_any_order():
+    mix = template(lambda a, k, b, by=1.0: ones()(a + k * b) * by)
+    model = keras.Model([a := keras.Input([3]), b := keras.Input([3])], mix(a, 2.0, b, by=3.0))
+    assert_close(model([X, X]), np.array([[54.0], [9.0]]))
+
+
 def test_a_parent_and_its_child_in_one_model():
     child = template(lambda x: ones(kernel_regularizer="l2")(x))
     models = []
@@ -63,6 +69,17 @@ def test_a_parent_and_its_child_in_one_model():
         models.append(keras.Model(a := keras.Input([3]), outer(a) + inner(a)))
     assert [(model.count_params(), len(model.losses)) for model in models] == [(3, 1)] * 2
     assert_close(*(fitted(model, X, X[:, :1]) for model in models))
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 does not convert a layer's call with AutoGraph")
+def test_an_if_on_a_tensor():
+    @template
+    def magnitude(x):
+        if tf.reduce_sum(x) < 0:
+            x = -x
+        return x
+
+    assert_close(keras.Model(a := keras.Input([3]), magnitude(a))(-X), X)
 
 
 def test_a_cell_on_inputs():
@@ -140,6 +157,33 @@ def test_an_unregistered_function_is_copied_but_not_saved(tmp_path):
     keras.backend.clear_session(), gc.collect()
     with pytest.raises(Exception, match="works only while its template exists"):
         layers.RNN.from_config(config)
+
+
+class Decorated(layers.Layer):
+    @template
+    def call(self, x):
+        return layers.Dense(2)(x)
+
+
+WRAPPED = {
+    "stacked": lambda: layers.RNN([cell(), wrap_cell(layers.GRUCell(2))]),
+    "time_distributed": lambda: layers.TimeDistributed(as_layer(template(lambda x: layers.Dense(2)(x)))),
+    "decorated": lambda: layers.TimeDistributed(Decorated()),
+}
+
+
+@needs_keras_files
+@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize("called", [(True, False), (False, True), (True, True)])
+def test_weights_under_a_wrapper_are_loaded(name, called, tmp_path):
+    if name == "decorated" and not called[0]:
+        pytest.skip("Keras has no way to build such a layer without calling it")
+    models = [keras.Sequential([keras.Input([5, 3]), WRAPPED[name]()]) for _ in range(2)]
+    for model, is_called in zip(models, called):
+        is_called and model(SEQUENCES)
+    models[0].save_weights(str(tmp_path / "m.weights.h5"))
+    models[1].load_weights(str(tmp_path / "m.weights.h5"))
+    assert_close(models[1](SEQUENCES), models[0](SEQUENCES))
 
 
 class KerasCell(layers.Layer):
