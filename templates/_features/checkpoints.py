@@ -197,7 +197,7 @@ class _NamedRestore(Offer):
         self._store, self._restore = store, restore
 
     def _name_of(self, path: str) -> str | None:
-        name = self._store.scope.prefix + path
+        name = self._store.scope.prefix + path.removesuffix("/")
         return next((key for key in (name, re.sub(r"/part_\d+$", "", name)) if key in self._restore.names), None)
 
     def moment_of(self, path: str) -> int | None:

@@ -81,8 +81,9 @@ class Lookup:
         return [*self._scopes_of(self._store), ""] if self._saved.objects is None else self._saved.objects
 
     def _key_under(self, prefix: str, path: str) -> str | None:
+        # The path of a TF1 optimizer's slot ends with a slash, and its name does not.
         keys = self.view(prefix).keys
-        return keys.get(path) or (keys.get(whole_of(path)) if keys else None)
+        return keys.get(path) or (keys.get(whole_of(path).removesuffix("/")) if keys else None)
 
     def choose(self, wanted: Mapping[str, Spec], is_final: bool = False) -> None:
         """Takes the prefix under which most of the paths are saved."""
