@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import re
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -21,7 +22,7 @@ T = TypeVar("T")
 smart_cond = tf.__internal__.smart_cond.smart_cond
 _Function = tf.__internal__.function.Function
 
-_OURS = f"{__name__.partition('.')[0]}._"
+_PASSING_ON = re.compile(rf"{__name__.partition('.')[0]}\._|(tf_)?keras\..*traceback_utils")
 AUTOGRAPH_PACKAGE = "tensorflow.python.autograph."
 # AutoGraph holds it while it parses a function and adds to its cache.
 conversion_lock = autograph._TRANSPILER._cache_lock
@@ -65,14 +66,15 @@ def unconverted(function: T) -> T:
 def caller_wants_autograph(caller: FrameType) -> bool:
     """Whether `caller` would have converted a plain function in a template's place.
 
-    `Dataset.map` and converted lambdas convert without saying so in the public status.
+    `Dataset.map`, converted lambdas and Keras 2's layers convert without saying so in the public status.
     """
-    while caller.f_back and str(caller.f_globals.get("__name__")).startswith(_OURS):
+    while caller.f_back and _PASSING_ON.match(str(caller.f_globals.get("__name__"))):
         caller = caller.f_back
     status = ag_ctx.control_status_ctx().status
     if caller.f_code.co_name == "wrapper_helper":
         return status is not ag_ctx.Status.DISABLED or caller.f_locals["ag_ctx"].status is not ag_ctx.Status.DISABLED
-    if caller.f_code.co_name == "_call_unconverted":
+    is_keras_2 = str(caller.f_globals.get("__name__")).endswith((".engine.base_layer", ".engine.base_layer_v1"))
+    if is_keras_2 or caller.f_code.co_name == "_call_unconverted":
         return status is not ag_ctx.Status.DISABLED
     return status is ag_ctx.Status.ENABLED
 
