@@ -277,6 +277,17 @@ def inner_model() -> bool:
     return sorted(paths(run)) == ["sequential/host/Variable", "sequential/host/scale/w"]
 
 
+@probe("the outputs of Keras's layers", KERAS)
+def layer_outputs() -> bool:
+    def run(x: Any) -> Any:
+        return tf.vectorized_map(keras.layers.ReLU(dtype="float32"), keras.layers.ReLU(dtype="float32")(x))
+
+    function = tf.function(fresh(run).with_outputs(), autograph=False).get_concrete_function(tf.ones([1, 1]))
+    outputs = function.structured_outputs[1]
+    is_named = any("/re_lu/" in op.name for op in function.graph.get_operations())
+    return is_named and {path: len(found) for path, found in outputs.items()} == {"re_lu": 1}
+
+
 @probe("Keras's global seed", KERAS_3)
 def global_seed() -> bool:
     state = random.getstate()  # Keras draws this thread's first seed from it.
