@@ -52,7 +52,7 @@ def adopt(store: Store, module: Any, folder: str = "", once: ObjectEntry | None 
     """Lists what the template lacks of a module's variables. It is a cell, or else a part of that `once` object."""
     with store.lock:
         paths = {id(entry.value): path for path, entry in store.variables()}
-        if not (once and paths.keys() >= set(_variable_ids([module]))):
+        if not ((once or store.built) and paths.keys() >= set(_variable_ids([module]))):
             _adopt(store, module, folder, once, paths)
 
 
