@@ -57,7 +57,9 @@ class ScopeBase(variable_scope.VariableScope):
     prefix: str  # The scope's full name with a slash.
     folder: str  # The same, relative to its template.
     given_reuse = property(operator.attrgetter("_reuse"))
-    given_getter = property(operator.attrgetter("_custom_getter"))
+    # Copies of two settings that each `get_variable` reads, which a property would slow down by a tenth.
+    given_getter: Any
+    given_dtype: Any
     # TensorFlow reads these for each new scope, and its own properties are slower.
     name, dtype, initializer, regularizer, caching_device, partitioner, use_resource = (
         property(operator.attrgetter(f"_{setting}"))
@@ -67,11 +69,17 @@ class ScopeBase(variable_scope.VariableScope):
     @classmethod
     def convert(cls: type[S], scope: Any, reuse: Any, root: str | None) -> S:
         """`root` is the prefix of its template's scope, or None if it is that scope."""
-        scope._reuse = reuse
+        scope._reuse, scope.given_getter, scope.given_dtype = reuse, scope._custom_getter, scope._dtype
         scope.prefix = prefix = f"{scope._name}/" if scope._name else ""
         scope.folder = "" if root is None else prefix.removeprefix(root)
         scope.__class__ = cls
         return scope
+
+    def set_custom_getter(self, custom_getter: Any) -> None:
+        self._custom_getter = self.given_getter = custom_getter
+
+    def set_dtype(self, dtype: Any) -> None:
+        self._dtype = self.given_dtype = dtype
 
     def duplicate(self: S) -> S:
         scope = object.__new__(type(self))
@@ -81,10 +89,10 @@ class ScopeBase(variable_scope.VariableScope):
     def below(self: S, name: str, name_scope: str | None) -> S:
         """The scope that `variable_scope(name)` would open in this one."""
         scope = object.__new__(type(self))
-        state = scope.__dict__ = self.__dict__.copy()
-        state["_name"] = full_name = state["prefix"] + name
-        state["prefix"] = prefix = full_name + "/"
-        state["folder"], state["_name_scope"] = f"{state['folder']}{name}/", name_scope or prefix
+        scope.__dict__ = self.__dict__.copy()
+        scope._name = full_name = self.prefix + name
+        scope.prefix = prefix = full_name + "/"
+        scope.folder, scope._name_scope = f"{self.folder}{name}/", name_scope or prefix
         return scope
 
     def call_getter(self, getter: Any, innermost: Any, /, **given: Any) -> Any:
@@ -105,6 +113,7 @@ class ScopeBase(variable_scope.VariableScope):
 
     def change_settings(self, settings: dict[str, Any]) -> None:
         self.__dict__.update({f"_{name}": value for name, value in settings.items()})
+        self.given_getter, self.given_dtype = self._custom_getter, self._dtype
 
 
 def reuse_of(scope: Any) -> Any:

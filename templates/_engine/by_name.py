@@ -36,11 +36,12 @@ def replay(
 ) -> Any:
     """The variable, if the same request has been checked before; otherwise None."""
     entry, passes = call.store.by_name.get(name := f"{scope.prefix}{name}"), call.passes
-    asked = (type(shape), shape, scope.dtype if dtype is None else dtype, type(initializer))
+    asked = (type(shape), shape, scope.given_dtype if dtype is None else dtype, type(initializer))
     if entry is None or entry.asked != asked or call.mode is _SCRATCH:
         return None
-    # No frame with a role asks for a variable itself.
-    if name in passes or ((caller := frame.f_back) is not call.frame and has_marks(caller, call.frame)):
+    # Neither the frame that asks nor that of the template's function has a role, and often there is no other.
+    top, caller = call.frame, frame.f_back
+    if name in passes or (caller is not top and caller and caller.f_back is not top and has_marks(caller, top)):
         _count_name(call, name, reuse or scope.given_reuse, frame)
     else:
         passes[name] = 1
@@ -50,7 +51,7 @@ def replay(
 class InnermostGetter:
     """What a custom getter calls in the end, with a full name. It is `replay`'s scope, too."""
 
-    prefix, dtype = "", None
+    prefix, given_dtype = "", None
 
     def __init__(self, call: Call, scope: Any, reuse: Any) -> None:
         self._call, self._scope, self.given_reuse = call, scope, reuse or scope.given_reuse

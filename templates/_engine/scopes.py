@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from .._compat import tf_graphs, tf_scopes
 from .._compat.tf_graphs import SCOPE, SCOPE_COUNTS
-from .._compat.tf_scopes import DEBIASING, ENTERING, is_eager
+from .._compat.tf_scopes import DEBIASING, ENTERING, can_call_directly, is_eager
 from .._errors import refusal
 from .._state.published import Names
 from .._state.store import Store
@@ -61,15 +61,13 @@ class Scope(tf_scopes.ScopeBase):
     ) -> Any:
         call = running.call
         getter = custom_getter or self.given_getter
-        if call and type(var_store) is not ListeningStore:
+        if type(var_store) is not ListeningStore and call:
             listen_to_layers(call, var_store)
-        if call and getter is None:
+        if getter is None and call:
             variable = replay(call, self, name, shape, dtype, initializer, reuse, sys._getframe(2))
             if variable is not None:
                 return variable
-        elif (
-            call and not (call.is_first or self.names.partitioned) and tf_scopes.can_call_directly(getter, initializer)
-        ):
+        elif call and not (call.is_first or self.names.partitioned) and can_call_directly(getter, initializer):
             return self.call_getter(
                 getter, InnermostGetter(call, self, reuse), name=self.prefix + name, shape=shape, dtype=dtype,
                 initializer=initializer, regularizer=regularizer, trainable=trainable, collections=collections,
@@ -146,7 +144,7 @@ class _NamedScope:
         inner.entered_from = outer, ops
         scopes[SCOPE_COUNTS].note_opened(outer.prefix + self._name)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         scopes = (running.call or current_call("scope")).scopes
         scopes[SCOPE_COUNTS].close()
         scopes[SCOPE], ops = scopes[SCOPE].entered_from

@@ -69,6 +69,22 @@ def inherited_defaults(make):
     return [made], [first, made()]
 
 
+def settings_changed_in_the_body(make):
+    def body():
+        with v1.variable_scope("part"):
+            return change(v1.get_variable_scope())
+
+    def change(scope):
+        first = v1.get_variable("first", [])
+        scope.set_dtype(tf.float64)
+        second = v1.get_variable("second", [])
+        scope.set_custom_getter(lambda getter, name, **options: getter(f"{name}_x", **options))
+        return first, second, v1.get_variable("first", [])
+
+    made = make("s", body)
+    return [made], [*made(), *made(), *made()]
+
+
 def local_and_collections(make):
     def body():
         return [v1.get_local_variable("count", []), weight(collections=["mine", v1.GraphKeys.GLOBAL_VARIABLES])]
@@ -138,6 +154,7 @@ SCENARIOS = [
     getters,
     getter_that_casts,
     inherited_defaults,
+    settings_changed_in_the_body,
     local_and_collections,
     partitioned,
     nested,
