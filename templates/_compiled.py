@@ -83,8 +83,8 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         outputs = self._graphs.call((graph_key(self._store), inherited), device, args, kwargs)
         if outputs is not None:
             return self._result(outputs)
-        result = run(self, self._func, *self._without_graphs(args, kwargs))
-        return _with_tensors(result, (np.ndarray, int, float, str, tf.Variable))
+        result = run(self, self._func, *self._without_graphs(*_without_masks(self._graphs.converted((args, kwargs)))))
+        return _without_masks(_with_tensors(result, (np.ndarray, int, float, str, tf.Variable)))
 
     def _repeat(self, call: repeats.TracedCall) -> Any:
         outputs = self._repeats.call(self, graph_key(self._store), call)
@@ -108,6 +108,11 @@ class JitCompiled(Compiled[P, R]):
     """A template with `jit_compile=True`: its graphs are compiled by XLA."""
 
     _uses_xla = True
+
+
+def _without_masks(nest: Any) -> Any:
+    """A Keras mask does not pass into or out of a graph."""
+    return nests.map_leaves(lambda _, leaf: tf.identity(leaf) if keras_calls.has_mask(leaf) else leaf, nest)
 
 
 def _with_tensors(nest: Any, types: Any) -> Any:

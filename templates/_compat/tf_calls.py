@@ -15,6 +15,12 @@ OPAQUE = frozenset(dtype.as_datatype_enum for dtype in (tf.resource, tf.variant)
 _FIRST_ORDER = 1
 
 
+def report_use(variables: list[tf.Variable]) -> None:
+    """For `tf.custom_gradient` and `tf.recompute_grad`, which stop the tapes and then ask what has been used."""
+    for variable in variables:
+        pywrap_tfe.TFE_Py_VariableWatcherVariableAccessed(variable)
+
+
 class DirectCall:
     """The short way to call a concrete function that has no deferred captures, outside any strategy."""
 
@@ -34,7 +40,6 @@ class DirectCall:
         for variable in self._variables:
             if variable.trainable:
                 pywrap_tfe.TFE_Py_TapeVariableAccessed(variable)
-                pywrap_tfe.TFE_Py_VariableWatcherVariableAccessed(variable)
         if not (order := pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes(inputs)):
             return _run_unrecorded(self._inference, inputs)
         if pywrap_tfe.TFE_Py_PackJVPs(inputs)[0]:

@@ -145,7 +145,7 @@ def call_in_trace(function: Any, tensors: list[Any]) -> Any:
 
 
 def array_to_tensor(array: Any, dtype: tf.DType | None = None) -> Any:
-    """What `tf.constant` does eagerly, in a fifth of the time."""
+    """What `tf.constant` does eagerly, in a fifth of the time. Without the copy they might share memory."""
     eager = context.context()
     eager.ensure_initialized()
-    return EagerTensor(array, eager.device_name, None if dtype is None else dtype.as_datatype_enum)
+    return EagerTensor(array.copy(), eager.device_name, None if dtype is None else dtype.as_datatype_enum)

@@ -5,7 +5,7 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensorflow.python.eager import context
 
 from . import tf_ops
 from .roles import KERAS_PACKAGES
+from .tf_graphs import FuncGraph
 from .tf_tracing import unconverted
 
 # These are written for unknown sizes.
@@ -28,6 +29,7 @@ class SizeWatch:
         self._reads: dict[object, str] = {}  # For each function that has read an unknown size: its name.
         self._prepared: set[object] = set()  # The functions that call `tf.shape`, and so expect unknown sizes.
         self._tensors: list[tf.Tensor] = []
+        self._gradients: list[Callable[[], object]] = []  # The backward functions of each `tf.custom_gradient`.
 
     def reader(self) -> str | None:
         """The name of a function that may have mistaken `None` for a size."""
@@ -40,12 +42,16 @@ class SizeWatch:
         tf_ops.start_watching(self._see_op)
         try:
             yield
+            # They are traced later, when nothing watches.
+            for gradient in self._gradients[:]:
+                with FuncGraph("build").as_default():
+                    gradient()
         finally:
             tf_ops.stop_watching(self._see_op)
             for tensor in self._tensors:
                 vars(tensor).pop("set_shape", None)
                 tensor._shape_val = None
-            self._tensors = []
+            self._tensors, self._gradients = [], []
 
     def _see_op(
         self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
@@ -57,6 +63,8 @@ class SizeWatch:
             callee, caller = next((pair for pair in callers if _is_users(pair[1])), (None, None))
             if callee and caller and callee.f_code.co_name in ("shape", "shape_v2"):
                 self._prepared.add(_function_of(caller))
+        elif op_type in ("IdentityN", b"IdentityN") and (gradient := _custom_gradient()):
+            self._gradients.append(functools.partial(gradient, *outputs))
         self._watch(outputs)
 
     def _watch(self, tensors: list[tf.Tensor]) -> None:
@@ -110,6 +118,15 @@ class _Shape(tf.TensorShape):
         return not self == other
 
     __hash__ = tf.TensorShape.__hash__
+
+    @unconverted
+    def is_compatible_with(self, other: Any) -> Any:
+        given = tf.TensorShape(other)
+        if given.rank is not None and self._dims is not None:
+            self._watch.note(
+                [size for size, wanted in zip(self._dims, given.as_list(), strict=False) if wanted is not None]
+            )
+        return super().is_compatible_with(other)
 
     @property
     def rank(self) -> Any:
@@ -170,6 +187,14 @@ def _frames() -> Iterator[FrameType]:
         if not frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
             yield frame
         frame = frame.f_back
+
+
+def _custom_gradient() -> Callable[..., object] | None:
+    """The backward function for the op that is being added, if the user's `tf.custom_gradient` is adding it."""
+    frames = itertools.takewhile(lambda frame: not _is_users(frame), _frames())
+    own = next((frame.f_locals for frame in frames if frame.f_code.co_name == "_graph_mode_decorator"), None)
+    is_users = own and getattr(own["grad_fn"], "__module__", "").partition(".")[0] not in _LIBRARIES
+    return own["tape_grad_fn"] if own and is_users else None
 
 
 def _is_users(frame: FrameType) -> bool:

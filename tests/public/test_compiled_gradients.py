@@ -113,7 +113,7 @@ def recomputed(call, variables):
 @pytest.mark.parametrize(
     "function, uses",
     [
-        (dense, [first_order, watching_little, persistent, second_order, forward_mode, jacobian, recomputed]),
+        (dense, [first_order, watching_little, persistent, second_order, forward_mode, jacobian]),
         (sparse, [first_order, persistent, second_order]),
         (mixed_outputs, [persistent, first_order, jacobian]),
         (loop, [first_order, persistent]),
@@ -187,3 +187,12 @@ def test_an_error_in_the_backward_graph_leaves_tapes_working():
             y = model(X)
         with pytest.raises(tf.errors.InvalidArgumentError, match="Graph execution error"):
             tape.gradient(y, model.variables, X / 0)
+
+
+@pytest.mark.parametrize("extra", [None, object()], ids=["plain", "other"])
+def test_under_recompute_grad(extra):
+    """Here `tf.function` is no oracle: it loses the variables' gradients after its first call."""
+    ours, plain = template(compile=True)(lambda x, _: dense(x)), template(dense)
+    ours.build(X, extra), plain.build(X)
+    for _ in range(3):
+        assert_close(recomputed(lambda x: ours(x, extra), ours.variables), recomputed(plain, plain.variables))

@@ -8,6 +8,7 @@ import tensorflow as tf
 from support import assert_close, keras
 
 from templates import get_variable, template
+from templates._features.compiling import graphs
 
 ROWS = tf.TensorSpec([None, 4])
 Mode = enum.Enum("Mode", "ONE TWO")
@@ -146,3 +147,41 @@ def test_arguments_that_are_not_plain():
     model, shapes = compiled(tf.reduce_sum, tf.RaggedTensorSpec([None, None]))
     assert [float(model(tf.ragged.constant([[1.0]] * count))) for count in (1, 2)] == [1, 2]
     assert len(shapes) == 1
+
+
+def test_a_size_that_a_custom_gradient_reads():
+    @tf.custom_gradient
+    def spread(x):
+        return tf.identity(x), lambda upstream: upstream / (x.shape[0] or 1)
+
+    model, _ = compiled(lambda x: spread(x), ROWS)
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.ones([2, 4]))
+        y = model(x)
+    assert_close(tape.gradient(y, x), np.full([2, 4], 0.5))
+
+
+def test_a_size_that_is_compared_with_a_shape():
+    model, _ = compiled(lambda x: x * (2.0 if x.shape.is_compatible_with([1, 4]) else 1.0), ROWS)
+    assert [float(model(tf.ones([size, 4]))[0, 0]) for size in (1, 3)] == [2, 1]
+
+
+def test_an_array_that_is_refilled_between_calls():
+    model, memory = template(compile=True)(lambda x: tf.identity(x)), np.zeros(80, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # TensorFlow shares only memory that is aligned.
+    result = model(buffer := memory[start : start + 16])
+    buffer[:] = 1
+    assert not result.numpy().any()
+
+
+def test_calls_past_the_limit_are_like_those_before(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
+
+    @template(compile=True)
+    def model(x, by):
+        return keras.layers.Masking()(x @ get_variable("w", [4, 4], initializer="ones") * by)
+
+    model.build(ROWS, 1.0)
+    results = [model(np.ones([2, 4]), by) for by in (1.0, 2.0)]
+    assert [float(result[0, 0]) for result in results] == [4, 8]
+    assert [getattr(result, "_keras_mask", None) for result in results] == [None, None]

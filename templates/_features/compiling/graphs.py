@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..._compat import tf_graphs
-from ..._compat.tf_calls import DirectCall
+from ..._compat.tf_calls import DirectCall, report_use
 from ..._compat.tf_graphs import shape_tuple
 from ..._compat.tf_tracing import PassesThrough
 from ..._errors import PACKAGE
@@ -31,6 +31,7 @@ class _Graph:
 
     def __init__(self, function: Any, inputs: Sequence[tf.TensorSpec], uses_xla: bool) -> None:
         self._function, self._direct = function, None
+        self._trainable = [variable for variable in function.graph.variables if variable.trainable]
         self._shapes = [None if spec.shape.rank is None else spec.shape.as_list() for spec in inputs]
         if nests.has_only_tensors(function.structured_outputs) and not function.graph.deferred_external_captures:
             self._build = nests.outputs_builder(function.structured_outputs)
@@ -47,6 +48,7 @@ class _Graph:
         return True
 
     def call(self, tensors: list[Any]) -> Any:
+        report_use(self._trainable)
         outputs = self._direct(tensors) if self._direct else None
         return self._function(*tensors) if outputs is None else self._build(outputs)
 
@@ -74,7 +76,9 @@ class Graphs:
         tensors: list[Any] = []
         try:
             if device is None or not nests.describe((args, kwargs) if kwargs else args, parts, tensors):
-                return self._call_general(context, args, kwargs)
+                outputs = self._call_general(context, args, kwargs)
+                report_use([entry.value for _, entry in self._store.variables() if entry.value.trainable])
+                return outputs
             kind, shapes = tuple(parts), tuple(map(shape_tuple, tensors))
             if graph := self._fixed.get((kind, shapes)):
                 return graph.call(tensors)
@@ -85,10 +89,19 @@ class Graphs:
         except _Full:
             self._log_once(
                 f"has been compiled for {MOST_GRAPHS} kinds of arguments, and runs further kinds uncompiled. If sizes "
-                "change, call build(tf.TensorSpec([None, ...])) on it, so that one graph serves them all. Pass "
-                "numbers that change as tensors."
+                "change, read them with tf.shape(x) and call build(tf.TensorSpec([None, ...])) on it, so that one "
+                "graph serves them all. Pass numbers that change as tensors."
             )
             return None
+
+    def converted(self, arguments: Arguments) -> Arguments:
+        """For a call that gets no graph: converts arrays to the dtypes of their specs, if graphs have needed that."""
+        if not (self._conversions and (fitting := self._store.part(Specs).fitting(arguments))):
+            return arguments
+        leaves = nests.leaves(arguments)
+        dtypes = specs.conversions(fitting, leaves)
+        new = (leaf.astype(dtypes[at].as_numpy_dtype) if at in dtypes else leaf for at, leaf in enumerate(leaves))
+        return nests.map_leaves(lambda *_: next(new), arguments)
 
     def _call_new(self, context: Hashable, device: str, arguments: Arguments, kind: Hashable, tensors: Any) -> Any:
         """For plain arguments that have no graph as they are."""
