@@ -140,7 +140,9 @@ class NamedRequests(tf_scopes.VariableTable):
         check_fits(call, entry, Spec(*wanted), frame)
         regularizer = _resolve("regularizers", options.get("regularizer"))
         is_renewed = entry.regularizer and regularizers.note_asked(call, name, entry, regularizer)
-        if not (is_constant or is_renewed or entry.keeper or self.is_partitioned):
+        # The type of a Python float or bool says all about its shape and dtype.
+        is_unknown = is_constant and type(initializer) not in (float, bool)
+        if not (is_unknown or is_renewed or entry.keeper or self.is_partitioned):
             self._remember_as_checked(entry, shape)
         return call.hand_out(entry)
 

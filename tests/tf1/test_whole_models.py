@@ -1,6 +1,7 @@
 """Whole TF1 models train to the same numbers in a v1 graph, eagerly and traced."""
 
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow as tf
 from support import ROOT, TF_VERSION, assert_close, needs_v1_layers, v1
 
 from templates import make_template, template
+from templates._engine.by_name import NamedRequests
 
 IMAGES, LABELS = np.random.default_rng(0).normal(size=(3, 4, 8, 8, 2)).astype(np.float32), np.arange(4)
 RATE = 0.1
@@ -90,3 +92,30 @@ def test_the_example_goes_on_with_equal_losses(capsys):
     losses = np.float32([line.split()[-3:] for line in capsys.readouterr().out.splitlines()[1:]])
     assert losses.shape == (6, 3) and 0 < losses[-1, 0] < 0.7
     assert_close(losses[:, 1:], losses[:, [0, 0]], 1e-3)
+
+
+@needs_v1_layers
+def test_layers_take_the_quick_lookup(slim):
+    """The full one is a method of `NamedRequests`, and a profiler sees whether that runs."""
+
+    @template
+    def model(x):
+        slim_net(slim, x, True), slim.layer_norm(x), slim.separable_conv2d(x, 2, 3), slim.conv2d_transpose(x, 2, 3)
+        slim.bias_add(x), slim.model_variable("scalar", initializer=1.0), slim.instance_norm(x)
+        v1.layers.conv2d(x, 2, 3), v1.layers.separable_conv2d(x, 2, 3), v1.layers.dense(x, 2, name="named")
+        v1.nn.dynamic_rnn(v1.nn.rnn_cell.LSTMCell(2), x[0], dtype=tf.float32)
+        v1.nn.static_rnn(v1.nn.rnn_cell.GRUCell(2), [x[0, 0]] * 2, dtype=tf.float32)
+
+    images, slow = tf.constant(IMAGES[0]), []
+    model(images), model(images)
+
+    def note(frame, *_):
+        if frame.f_code is NamedRequests.single_variable.__code__:
+            slow.append(frame.f_locals["options"]["name"])
+
+    sys.setprofile(note)
+    try:
+        model(images)
+    finally:
+        sys.setprofile(None)
+    assert slow == []
