@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.core import ag_ctx, converter
+from tensorflow.python.autograph.core import ag_ctx, converter, function_wrappers
 from tensorflow.python.autograph.impl import api as autograph
 
 from .keras_layers import is_placeholder_class
@@ -46,6 +46,11 @@ def conversion_of(generated: CodeType) -> Conversion | None:
                     origins = factory.source_map.items()
                     return Conversion(code, {at.lineno: (old.loc.lineno, old.loc.col_offset) for at, old in origins})
     return None
+
+
+def is_autographs_state(item: object) -> bool:
+    """Converted code closes over this, which has the options of its conversion."""
+    return type(item) is function_wrappers.FunctionScope
 
 
 def with_own_traces(function: Any) -> Any:

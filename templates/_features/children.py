@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from .._compat import tf_checkpoints
+from .._compat import tf_checkpoints, tf_tracing
 from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.store import ChildEntry, Store
@@ -25,7 +25,10 @@ class Inner:
     def note_function(self, function: Callable[..., Any]) -> None:
         """Keeps the latest, unless that would keep the tensors or objects of one of the parent's calls."""
         if function is not self._function:
-            self._function = function if _is_self_contained(function, 4) else self._refuse
+            try:
+                self._function = _detached(function, 4)
+            except ValueError:  # Also for a name that has not been bound yet.
+                self._function = self._refuse
 
     def template(self, store: Store, make: Make) -> Any:
         self._template = self._template or make(self._function, store)
@@ -33,21 +36,23 @@ class Inner:
         return self._template
 
 
-def _is_self_contained(value: Any, depth: int) -> bool:
-    if isinstance(value, _SETTINGS):
-        return True
-    if type(value) is FunctionType:
-        try:
-            parts = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
-        except ValueError:  # A name has not been bound yet.
-            return False
-    elif type(value) is functools.partial:
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif type(value) in (tuple, list) and len(value) < 9:
-        parts = value
-    else:
-        return False
-    return depth > 0 and all(_is_self_contained(part, depth - 1) for part in parts)
+def _detached(value: Any, depth: int) -> Any:
+    """A function or a setting as it is now, since a loop may rebind what it closes over. `ValueError` for all else."""
+    if isinstance(value, _SETTINGS) or tf_tracing.is_autographs_state(value):
+        return value
+    if type(value) is FunctionType and ("<" not in value.__qualname__ or not (value.__closure__ or value.__defaults__)):
+        return value
+    if depth and type(value) is FunctionType:
+        cells = tuple(CellType(_detached(cell.cell_contents, depth - 1)) for cell in value.__closure__ or ())
+        copy = FunctionType(value.__code__, value.__globals__, None, _detached(value.__defaults__, depth), cells)
+        copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__
+        return copy
+    if depth and type(value) is functools.partial:
+        keywords = {name: _detached(item, depth - 1) for name, item in value.keywords.items()}
+        return functools.partial(_detached(value.func, depth - 1), *_detached(value.args, depth), **keywords)
+    if depth and type(value) in (tuple, list) and len(value) < 9:
+        return type(value)(_detached(item, depth - 1) for item in value)
+    raise ValueError
 
 
 def _refuse_call(name: str, /, *args: Any, **kwargs: Any) -> Any:

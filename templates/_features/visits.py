@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import tensorflow as tf
+
 from .._compat import keras_state, sonnet_calls
 from .._engine.call import Call, Plugin, running
+from .._stack.owners import kind_of
 from .._state.entries import VariableEntry
 from .._state.store import ChildEntry, Store
 from .blocks import Block, Blocks
@@ -134,7 +137,9 @@ def _module_called(module: Any, frame: FrameType) -> Callable[[Any], None]:
 
 
 def _snapshot(output: Any) -> Any:
-    """The caller may go on to change a list or a dict."""
+    """The caller may go on to change a list, a dict or a variable."""
+    if isinstance(output, tf.Variable) or kind_of(output) == "variable":
+        return tf.convert_to_tensor(output)
     if type(output) is dict:
         return {key: _snapshot(value) for key, value in output.items()}
     return type(output)(map(_snapshot, output)) if type(output) in (list, tuple) else output

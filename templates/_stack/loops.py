@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -16,6 +17,11 @@ from .syntax import FUNCTIONS, bindings_in, function_around, guards_of, last_nam
 _MISSING = object()
 # These give a Python list of tensors.
 _SPLITTING = {"unstack", "split", "flatten", "map_structure", "meshgrid", "gradients", "dynamic_partition"}
+# These tell of settings and of the program's state.
+_GIVES_NO_TENSOR = re.compile(
+    r"\.(config|distribute|test|sysconfig|gfile|nest|mixed_precision)\.|"
+    r"\.(is_|exec|get_|has_|inside_|floatx$|image_data_format$|backend$|epsilon$)\w*$"
+)
 _TENSORS = (tf.Tensor, tf.Variable)
 _DATASETS = (tf.data.Dataset, tf.data.Iterator)
 
@@ -186,7 +192,7 @@ def _root(node: ast.AST) -> ast.AST:
 
 def has_tensor_value(node: ast.AST, frame: FrameType) -> bool:
     if isinstance(node, ast.Call):
-        return ast.unparse(node.func).startswith("tf.") and not last_name(node.func).startswith(("is_", "exec"))
+        return (callee := ast.unparse(node.func)).startswith("tf.") and not _GIVES_NO_TENSOR.search(callee)
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
         return False
     if isinstance(node, (ast.Compare, ast.BinOp, ast.BoolOp, ast.UnaryOp)):

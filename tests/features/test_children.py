@@ -56,3 +56,15 @@ def test_an_inner_child_keeps_nothing_of_its_parents_call():
     del x
     gc.collect()
     assert reference() is None
+
+
+@both_modes
+def test_children_that_close_over_a_loops_variable(mode):
+    @template
+    def model(x):
+        for rate in (2.0, 3.0):
+            x = make_template(f"by_{rate:.0f}", lambda x: scale(x, 1.0) * rate)(x)  # noqa: B023
+        return x
+
+    mode(model)(1.0)
+    assert [float(child(1.0)) for child in model.children.values()] == [2, 3]

@@ -524,3 +524,21 @@ def test_templates_as_layers_and_cells_have_one_path():
         assert [len(outputs.pop(path)) for path in ("cell", "simple_rnn_cell")] == [1, 1]
         expected = {"child": [2 * X], "child/dense": [2 * X], "rescaling": [2 * X + 1], "rescaling_": [2 * X + 3]}
         assert_outputs(outputs, expected)
+
+
+@both_modes
+def test_an_exposed_variable_gives_its_value_at_that_point(mode):
+    model = template(lambda: expose(expose(tf.Variable(0.0, name="n"), "before").assign_add(1.0), "after") + 0)
+    history = [mode(model.with_outputs())()[1] for _ in range(2)]
+    assert_close(history, [{"before": [0], "after": [1]}, {"before": [1], "after": [2]}])
+
+
+@both_modes
+def test_a_python_if_on_one_of_tensorflows_settings(mode):
+    @template
+    def model(x):
+        if tf.keras.backend.image_data_format() == "channels_last" and tf.config.list_physical_devices("CPU"):
+            x = expose(2 * x, "twice")
+        return x
+
+    assert_close(mode(model.with_outputs("twice"))(1.0)[1], {"twice": [2]})
