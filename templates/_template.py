@@ -30,6 +30,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HIDDEN = ["_func", "_store", "_shares_with", "_layer"]  # From a parent `tf.Module`.
 
 
@@ -353,8 +354,10 @@ def check_arguments(name: object, func: Any, custom_getter: object = None) -> No
         raise TemplateError(f"A template's name must be a string, as in template('dense'); got {name!r}.")
     if not callable(func) or not (custom_getter is None or callable(custom_getter)):
         raise refusal(name, f"{custom_getter if callable(func) else func!r} is not callable. Pass the function itself.")
+    while isinstance(func, functools.partial):
+        func = func.func
     for body in (func, type(func).__call__):
-        if inspect.isgeneratorfunction(body) or inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+        if getattr(getattr(body, "__code__", None), "co_flags", 0) & _RUNS_LATER:
             raise refusal(
                 name,
                 "a generator or coroutine runs after its call has returned, when variables are no longer recorded. "

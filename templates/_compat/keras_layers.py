@@ -11,6 +11,7 @@ import tensorflow as tf
 from . import tf_graphs
 from .roles import KERAS_PACKAGES
 
+_Trackable = tf.__internal__.tracking.Trackable
 _KINDS = {
     "Layer": "layer",
     "Metric": "layer",
@@ -231,7 +232,7 @@ def unique_layer_name(keras: Any, text: str) -> str:
 
 def other_backend_of(layer: Any) -> str | None:
     """The backend of a layer's Keras, unless that is TensorFlow."""
-    return None if isinstance(layer, tf.__internal__.tracking.Trackable) else package_of(layer).backend.backend()
+    return None if isinstance(layer, _Trackable) else package_of(layer).backend.backend()
 
 
 def has_statistics(layer: Any) -> bool:

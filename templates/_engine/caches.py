@@ -31,7 +31,7 @@ class _Holding:
         self.way: set[int] = set()  # The ids of the objects that lead to it. Empty if nothing holds it.
 
     def locate(self, reach: Reach) -> None:
-        target, self.roots = self.target(), []
+        target = self.target()
         way = reach.way_to(target)[:-1] if target is not None else []
         self.way, self.root = set(map(id, way)), id(way[0]) if way else None
         self.is_in_list = any(isinstance(item, (list, collections.deque)) for item in way)
@@ -39,6 +39,7 @@ class _Holding:
         # Another key may have a container of its own, beside the one on the way.
         steps = zip([None, *way], way, way[1:], strict=False)
         self._siblings = {(id(item), type(inner)) for outer, item, inner in steps if _is_container(outer, item)}
+        self.roots = []  # Last, since this tells other threads that the rest is set.
 
     def references(self, call: Call, roots: list[Any], target: Any) -> int:
         """How many references to `target` there are on the way, beside it, and in objects that the call has made."""
@@ -109,7 +110,8 @@ def check(request: Request, entry: Entry, value: Any) -> None:
     """For something that is asked for again, and that a cache may hold."""
     call, holding = request.call, entry.holding
     is_racing = call.is_first and all(ancestor.store is not call.store for ancestor in call.ancestors())
-    if is_racing or births.is_newer(entry, call):
+    # Another thread may have found by now that nothing holds it.
+    if holding is None or is_racing or births.is_newer(entry, call):
         return
     if holding.roots:
         _locate([holding])

@@ -79,6 +79,7 @@ class Call:
     mode = Mode.RECORD
     layer: Any = None  # The innermost Keras layer that was running when the call began.
     plugins: tuple[Plugin, ...] = ()  # The features that take part in it.
+    _handing: tuple[Plugin, ...] = ()  # Those of them that have a say in what the function gets for a variable.
     has_keras_plugins = False  # Whether those of `KERAS_PLUGINS` have joined.
     endings: collections.deque[Callable[[], object]] | None = None  # What must be done when the call ends.
     parts: dict[Any, Any] | None = None  # What other modules note during the call: see `part`.
@@ -112,6 +113,8 @@ class Call:
     def attach(self, plugin: Plugin) -> None:
         if plugin not in self.plugins:
             self.plugins += (plugin,)
+            if type(plugin).hand_out is not Plugin.hand_out:
+                self._handing += (plugin,)
             plugin.start(self)
 
     def attach_keras_plugins(self) -> None:
@@ -145,7 +148,7 @@ class Call:
 
     def hand_out(self, entry: VariableEntry) -> Any:
         value = entry.value
-        for plugin in self.plugins:
+        for plugin in self._handing:
             value = plugin.hand_out(self, entry, value)
         return value
 

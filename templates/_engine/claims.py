@@ -42,12 +42,29 @@ def release(token: Hashable) -> None:
         del _claimed_by[token]
 
 
+class _Building(list[Any]):
+    """For one call: the layers that it has claimed without waiting. They are kept so that their ids stay theirs."""
+
+    def release(self) -> None:
+        for layer in self:
+            release(id(layer))
+
+
 def wait_until_built(call: Call, layer: Any) -> None:
     """Lets one thread build a layer from outside. It says `built` a little before that thread is done with it."""
-    token, is_built = id(layer), getattr(layer, "built", True)
-    if (token in _claimed_by or not is_built) and call.is_outside(layer):
-        if not is_built:
-            keras_layers.build_only_once(layer)
+    token, is_built, thread = id(layer), getattr(layer, "built", True), threading.get_ident()
+    if (holder := _claimed_by.get(token)) == thread or (is_built and holder is None):
+        return
+    if not is_built:
+        keras_layers.build_only_once(layer)
+    # Claiming a layer costs far less than finding out that it is the call's own, and needs no claim.
+    if holder is None and not tf.distribute.has_strategy():
+        if not (building := call.part(_Building)):
+            call.at_end(functools.partial(call.at_end, building.release))
+        building.append(layer)
+        if _claimed_by.setdefault(token, thread) == thread:
+            return
+    if call.is_outside(layer):
         claim(call, token, unless=lambda: keras_layers.has_been_built(layer, _claimed_by.get(token)))
 
 

@@ -29,7 +29,7 @@ def test_reaches_every_kind_and_leaves_the_template_alone(mode, options, convert
     changed = mode(model.with_values(values))(X)
     assert_close(model(X), before)
     model.load(values, strict=False)
-    assert_close(changed, model(X))
+    assert_close(changed, model(X), tolerance=1e-4)  # A graph may round otherwise.
 
 
 @both_modes
