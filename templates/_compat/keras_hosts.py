@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from . import tf_graphs
 from .keras_layers import Settings, is_keras_3, package_of
+from .tf_checkpoints import Node, track
 from .tf_tracing import unconverted
 
 
@@ -128,6 +129,31 @@ def add_sublayer(host: Any, layer: Any, template: Any) -> None:
     if not _is_within(template, vars(host)):
         # The saver goes by attributes.
         vars(host).setdefault("called_templates", []).append(template)
+        track(host, _CalledTemplate(template), f"called_template_{len(host.called_templates) - 1}")
+
+
+class _CalledTemplate(Node):
+    """Puts a template in its host's checkpoints. A restore does not require it, since older checkpoints lack it."""
+
+    def __init__(self, template: Any) -> None:
+        self._children = {"template": template}
+
+    def children(self) -> dict[str, Any]:
+        return self._children
+
+    children_to_write = children
+
+    def children_to_match(self) -> dict[str, Any]:
+        return {}
+
+    def child(self, name: str) -> Any:
+        return self._children.get(name)
+
+    def restoring(self, saved: Any) -> None:
+        pass
+
+    def restoring_by_name(self, restore: Any) -> None:
+        pass
 
 
 def is_in_sublayers(template: Any, host: Any) -> bool:

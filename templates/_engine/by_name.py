@@ -28,7 +28,7 @@ from .warm_start import WarmStart
 
 _COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
 _SCRATCH = Mode.SCRATCH
-_DEBIASED = re.compile(r"/(biased|local_step)(_\d+)?$")  # The variables of `zero_debias`.
+_NAMED_AFTER_ANOTHER = re.compile(r"/(biased|local_step)(_\d+)?$|/$")  # Those of `zero_debias`, and slots.
 
 
 def replay(
@@ -186,12 +186,10 @@ class NamedRequests(tf_scopes.VariableTable):
             if options.get("trainable") is not False and not is_kept:
                 check_new(call, repr(path), where, is_named=True)
             part_of = (list(info.full_shape), list(info.var_offset)) if info else None
-            if _DEBIASED.search(path) and not store.graph:
-                # Its name has that of the average in full, with a number that counts the process's templates.
-                root = outermost(call)
-                path = f"/{path}".replace(f"/{root.scope.prefix}", f"/{plain_prefix(root)}", 1)[1:]
-            path = store.take_path(path) if is_under or not other else ""
-            entry = VariableEntry(where=where, path=path, part_of=part_of)
+            plain = path if store.graph else _without_counters(call, path, None if is_under else other)
+            former = "" if plain == path else path
+            path = store.take_path(path if former in store.waiting or plain in store.members else plain)
+            entry = VariableEntry(where=where, path=path, former_path=former, part_of=part_of)
             entry.set_kept(is_kept, layer)
             _construct(functools.partial(self._make, entry, options), options)
             regularizers.note_made(call, name, entry, _resolve("regularizers", options.get("regularizer")))
@@ -221,8 +219,20 @@ class NamedRequests(tf_scopes.VariableTable):
         return variable
 
 
+def _without_counters(call: Call, path: str, other: Store | None) -> str:
+    """A path may have a template's whole scope in it, with a number that counts the process's templates."""
+    if other:
+        return path.replace(other.scope.prefix, plain_prefix(other), 1)
+    if _NAMED_AFTER_ANOTHER.search(path):
+        children = [(child, f"{entry.path}/") for child, entry in call.store.live_children() if child.has_scope]
+        for store, folder in [(root := outermost(call), plain_prefix(root)), *children]:
+            if store.scope.prefix != plain_prefix(store) and f"/{store.scope.prefix}" in f"/{path}":
+                return f"/{path}".replace(f"/{store.scope.prefix}", f"/{folder}", 1)[1:]
+    return path
+
+
 def _list_in(other: Store, name: str, entry: VariableEntry, call: Call) -> None:
-    """A variable that is made in another template's scope is that one's."""
+    """A variable that is made in another template's scope is that one's too."""
     listed = dataclasses.replace(entry, path=other.paths.take(name.removeprefix(other.scope.prefix)))
     other.add(listed)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from .._compat import tf_graphs, tf_stores
@@ -10,6 +11,7 @@ from .._errors import listing
 from .call import Call, Plugin, running
 from .numbering import outermost, plain_prefix
 from .regularizers import FirstRequests
+from .watching import Watch
 
 
 class WarmStart(Plugin):
@@ -33,13 +35,22 @@ def _initialize(file: Any, assignments: Any) -> None:
     assignments = dict(assignments)
     variables = _by_name(call, [target for target in assignments.values() if isinstance(target, str)])
     entries = [entry for _, entry in outermost(call).variables()]
+    watches = [each.part(Watch) for each in (call, *call.ancestors())]
+    used = [entry for entry in entries if any(watch.has_computed_with(entry.value) for watch in watches)]
     with tf.init_scope():
         # A restored or trained value outranks an initial one.
         older = [entry for entry in entries if entry.restored_at is not None or not (call.is_first or entry in made)]
         values = [entry.value.read_value() for entry in older]
+        before = [entry.value.numpy() for entry in used]
         tf_stores.init_from_checkpoint(file, assignments, variables)
         for entry, value in zip(older, values, strict=True):
             entry.overwrite(value)
+        late = [entry.path for entry, old in zip(used, before, strict=True) if not np.array_equal(old, entry.value)]
+    if late:
+        raise call.refuse(
+            f"this eager call has computed with these before init_from_checkpoint gave them their values:\n"
+            f"{listing(late)}\nCall build(...) on the template first, or run its first call in a tf.function."
+        )
 
 
 def _by_name(call: Call, targets: list[str]) -> Mapping[str, Any]:

@@ -68,6 +68,9 @@ class Watch:
     _token: object = None
     _arguments: frozenset[int] = frozenset()
 
+    def __init__(self) -> None:
+        self._read: dict[int, Any] = {}  # The variables and handles that ops have read, by id.
+
     def start(self, call: Call) -> None:
         self._call, self._token = call, object()
         try:
@@ -83,6 +86,17 @@ class Watch:
     def has_made(self, value: Any) -> bool:
         return id(value) in self._arguments or self._token in getattr(value, _MARK, ())
 
+    def has_computed_with(self, variable: tf.Variable) -> bool:
+        """Whether the user's code has read a variable eagerly."""
+        return id(variable) in self._read or (tf_ops.has_one_handle(variable) and id(variable.handle) in self._read)
+
+    def _note_reads(self, state: list[Any], frame: Any) -> None:
+        if state := [each for each in state if id(each) not in self._read]:
+            while frame and not str(frame.f_globals.get("__name__")).startswith(f"{PACKAGE}."):
+                frame = frame.f_back
+            if frame and frame.f_code.co_name == "run":  # Else it is ours, as to see what a regularizer gives.
+                self._read.update({id(each): each for each in state})
+
     def _see(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
         op_type = op_type if type(op_type) is str else op_type.decode()
         if graph is None and outputs and op_type != "VarHandleOp":
@@ -90,7 +104,9 @@ class Watch:
             marks = {mark for value in values for mark in getattr(value, _MARK, ())}
             marks |= {self._token} if not self._arguments.isdisjoint(map(id, values)) else set()
             marks |= {_RANDOM} if tf_ops.is_random(op_type) else set()
-            marks |= {_STATE} if any(map(_is_state, values)) else set()
+            if state := list(filter(_is_state, values)):
+                marks.add(_STATE)
+                self._note_reads(state, sys._getframe(1))
             for output in outputs if marks else ():
                 if isinstance(output, tf_graphs.EagerTensor):
                     setattr(output, _MARK, marks.union(getattr(output, _MARK, ())))

@@ -144,12 +144,12 @@ class Store(Opaque):
             self.discard(given_up.__contains__)
 
     def use_former_paths(self, is_saved: Callable[[str], bool]) -> None:
-        """Gives each weight that replaced another the path that it has in a source, if that has the former one."""
+        """Gives each variable its former path, if a source has it under that."""
         for path, entry in self.members.copy().items():
             if isinstance(entry, VariableEntry) and entry.former_path not in ("", path) and is_saved(entry.former_path):
                 entry.set_path(self.paths.take(entry.former_path))
                 self.members = {other.path: other for other in self.members.values()}
-                self.note_retired([path])
+                self.note_retired([path] if entry.is_kept else [])
 
     def note_retired(self, paths: list[str]) -> None:
         self.retired += map(self.paths.take, paths)

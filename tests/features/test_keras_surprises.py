@@ -340,3 +340,18 @@ def test_keras_2_loads_a_saved_model(tmp_path):
     loaded = keras.models.load_model(str(tmp_path / "saved"))
     assert_close(loaded(X), model(X))
     assert_close(fitted(loaded, X, X[:, :2]), fitted(model, X, X[:, :2]))
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_checkpoint_of_a_layer_has_the_template_that_it_captures(is_called, tmp_path):
+    def make():
+        net = template(lambda x: x * get_variable("w", [3]))
+        return type("Host", (layers.Layer,), {"call": lambda self, x: net(x)})()
+
+    saved, restored = make(), make()
+    saved(X), is_called and restored(X)
+    status = tf.train.Checkpoint(m=restored).read(tf.train.Checkpoint(m=saved).write(str(tmp_path / "c")))
+    if not is_called:
+        restored(X)
+    assert_close(restored(X), saved(X))
+    status.assert_consumed()

@@ -105,6 +105,19 @@ def test_init_from_checkpoint_for_a_child(first, then, saved):
     assert_close(then(parent)(), 3)
 
 
+def test_init_from_checkpoint_after_the_variables_were_used(saved):
+    def body():
+        result = 2 * weight(regularizer=tf.square)
+        v1.train.init_from_checkpoint(saved, {"old/w": "late/w"})
+        return result
+
+    model = make_template("late", body)
+    with pytest.raises(TemplateError, match=r"before init_from_checkpoint(.|\n)*build"):
+        model()
+    model.build()
+    assert_close(model(), 14)
+
+
 def test_init_from_checkpoint_under_a_strategy(saved):
     strategy, model = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), warm(saved, "a scope")
     assert_close(strategy.experimental_local_results(strategy.run(model)), [15, 15])
@@ -192,7 +205,8 @@ def test_the_scope_of_a_child_from_outside(first, then, tmp_path):
 
     parent, restored = make(), make()
     assert_close([first(parent)(), parent.losses], [3, 4])
-    assert list(parent.named_variables) == ["child/b", "child/w"]
+    assert list(parent.named_variables) == ["child/b", "child_1/w"]
+    assert list(parent.children["child_1"].named_variables) == ["b", "w"]
     for variable in parent.variables:
         variable.assign(variable * 10)
     tf.train.Checkpoint(model=restored).read(tf.train.Checkpoint(model=parent).write(str(tmp_path / "c")))
@@ -302,6 +316,29 @@ def test_the_name_of_a_slot(mode):
     scope = step.variable_scope_name
     assert [each.name for each in step.variables] == [f"{scope}w:0", f"{scope}{scope}w/Momentum:0"]
     assert_close(step.variables, [0.46, 3.4])
+
+
+@both_modes
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("has_child", [False, True])
+def test_slots_are_restored_whatever_number_the_scope_has(mode, is_built, has_child, tmp_path):
+    def make():
+        model = make_template("model", weight) if has_child else weight
+
+        def step():
+            w = model()
+            v1.train.MomentumOptimizer(0.1, 0.9).minimize(lambda: w * w, var_list=[w])
+
+        return template(step)
+
+    saved, restored = make(), make()
+    mode(saved)()
+    if is_built:
+        mode(restored)()
+    status = tf.train.Checkpoint(m=restored).read(tf.train.Checkpoint(m=saved).write(str(tmp_path / "c")))
+    mode(restored)()
+    status.assert_consumed()
+    assert_close(restored.variables, [0.46, 3.4])
 
 
 @pytest.fixture
