@@ -110,8 +110,12 @@ class _WatchedNameScopes(wrapt.ObjectProxy):
 
     def append(self, scope: Any) -> None:
         self.__wrapped__.append(scope)
-        if hasattr(scope.caller, "_losses"):
-            self._self_watcher.layer_called(scope.caller)
+        try:
+            if hasattr(scope.caller, "_losses"):
+                self._self_watcher.layer_called(scope.caller)
+        except BaseException:
+            self.__wrapped__.pop()  # The scope fails to open, so Keras will not close it.
+            raise
 
     def innermost_layer(self) -> Any:
         return next((scope.caller for scope in reversed(self) if hasattr(scope.caller, "_losses")), None)

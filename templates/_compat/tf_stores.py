@@ -10,7 +10,7 @@ import wrapt
 from tensorflow.python.ops import variable_scope
 from tensorflow.python.training import checkpoint_utils
 
-from .tf_graphs import default_graph
+from .tf_graphs import creators, default_graph
 
 _INIT_FROM_CHECKPOINT = checkpoint_utils.init_from_checkpoint.__code__
 
@@ -128,13 +128,71 @@ class _WatchedStrategies(list[Any]):
             # TensorFlow goes on with an empty map.
             assignments, cells["assignment_map"].cell_contents = cells["assignment_map"].cell_contents, {}
             if assignments:
-                self._instead(cells["ckpt_dir_or_file"].cell_contents, assignments)
+                try:
+                    self._instead(cells["ckpt_dir_or_file"].cell_contents, assignments)
+                except (AttributeError, IndexError) as error:  # TensorFlow would take these for an empty stack.
+                    raise RuntimeError(f"init_from_checkpoint failed: {error}") from error
         return super().__getitem__(index)
 
 
 def init_from_checkpoint(file: Any, assignments: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
     """Assigns at once, and looks for the names of the map among `variables`."""
+    wholes = _Wholes()
     store = variable_scope._VariableStore()
-    store._vars = dict(variables)
+    for name, variable in variables.items():
+        is_part = variable._save_slice_info is not None
+        store._vars[name.rpartition("/part_")[0] if is_part else name] = wholes.of(variable)
+    targets = {key: wholes.of(_parts_of(target)[0]) for key, target in assignments.items()}
+    for part in (part for target in assignments.values() for part in _parts_of(target)):
+        wholes.of(part)
     with variable_scope.with_variable_store(store):
-        checkpoint_utils._init_from_checkpoint(file, assignments)
+        checkpoint_utils._init_from_checkpoint(file, targets)
+    wholes.copy_back()
+
+
+def _parts_of(target: Any) -> list[Any]:
+    return list(getattr(target, "_variable_list", target if isinstance(target, (list, tuple)) else [target]))
+
+
+class _Wholes:
+    """TensorFlow cannot restore a partition eagerly, so a whole variable stands in for those of one name."""
+
+    def __init__(self) -> None:
+        self._wholes: dict[str, tf.Variable] = {}
+        self._parts: list[tuple[tf.Variable, tf.Variable, tuple[slice, ...]]] = []
+
+    def of(self, variable: Any) -> Any:
+        if (info := getattr(variable, "_save_slice_info", None)) is None:
+            return variable
+        if info.full_name not in self._wholes:
+            with creators([]):
+                self._wholes[info.full_name] = tf.Variable(tf.zeros(info.full_shape, variable.dtype.base_dtype))
+        whole = self._wholes[info.full_name]
+        span = tuple(slice(at, at + size) for at, size in zip(info.var_offset, info.var_shape, strict=True))
+        whole[span].assign(variable)
+        self._parts.append((variable, whole, span))
+        return whole
+
+    def copy_back(self) -> None:
+        for part, whole, span in self._parts:
+            part.assign(whole[span])
+
+
+def watch_global_step(graph: tf.Graph, hear: Callable[[Any], None]) -> None:
+    """Reports each time that `get_global_step` finds the step in this graph."""
+    key = tf.compat.v1.GraphKeys.GLOBAL_STEP
+    if type(steps := graph._collections.get(key)) is list and steps:
+        graph._collections[key] = _WatchedSteps(steps, hear)
+
+
+class _WatchedSteps(wrapt.ObjectProxy):
+    """Stands in for the collection that has the global step."""
+
+    def __init__(self, steps: list[Any], hear: Callable[[Any], None]) -> None:
+        super().__init__(steps)
+        self._self_hear = hear
+
+    def __iter__(self) -> Any:
+        if sys._getframe(2).f_code.co_name == "get_global_step" and len(self) == 1:
+            self._self_hear(self[0])
+        return iter(self.__wrapped__)

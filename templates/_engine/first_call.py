@@ -8,6 +8,7 @@ from .._compat import keras_layers, tf_ops
 from .._stack.reach import Reach
 from .._state.entries import Entry
 from .._state.store import ChildEntry, InnerEntry
+from . import global_step
 from .call import BEFORE_FIRST_CALLS, Call
 from .claims import claim_if_optimizers
 from .scopes import open_scope
@@ -35,6 +36,7 @@ def begin(call: Call) -> None:
 def prepare(call: Call) -> None:
     call.part(Watch).start(call)
     call.part(WarmStart)
+    global_step.watch(call)
     with call.store.lock:
         call.store.waiting.begin_first_call(call.store.left_over)
 

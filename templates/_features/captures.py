@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import tf_functions, tf_ops
+from .._compat import keras_layers, tf_functions, tf_ops
 from .._stack.owners import kind_of
 from .._stack.reach import Reach
 from .._state.store import HasStore, Store
@@ -54,7 +54,7 @@ class Captures:
         elif tf_functions.is_retraceable(items[0]):
             self.traced.update(by_id)
         elif issubclass(cls, tf.types.experimental.ConcreteFunction):
-            self.graphs += [item for item in items if not any(map(tf_ops.is_function, self._reach.way_to(item)))]
+            self.graphs += [item for item in items if not any(map(_has_own_graphs, self._reach.way_to(item)))]
         elif kind_of(items[0]) == "layer":
             self.layers.update(by_id)
         self.has_threads |= str(cls.__module__).startswith(_THREAD_MODULES)
@@ -87,6 +87,11 @@ class Captures:
             if names := [name for name, value in pairs if value is item and isinstance(name, str)]:
                 return names[0]
         return ""
+
+
+def _has_own_graphs(item: object) -> bool:
+    """A `tf.function`, or a model that Keras 2.10 has copied through a SavedModel."""
+    return tf_ops.is_function(item) or (keras_layers.is_layer(item) and hasattr(item, "signatures"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ from .renaming import Renaming, View
 from .sources import Saved
 
 _PART = re.compile(r"/part_\d+$")
+_COUNTER = re.compile(r"(?:.*/)?(global_step|(?<=Adam/)beta\d_power)")
 _NUMBERS = re.compile(r"(_\d+)+(?=/)")
 
 
@@ -122,7 +123,8 @@ class Lookup:
             return key
         if not (outside := self.outside_scope(path)):
             store = self._store
-            return key or (self._key_under(store.scope.prefix, path) if self.given == "" and store.has_scope else None)
+            key = key or (self._key_under(store.scope.prefix, path) if self.given == "" and store.has_scope else None)
+            return key or self._key_of_a_counter(prefix, path)
         # With no prefix, a sibling's path may by chance be the TF1 name of another template.
         if key and (prefix or self._chosen == "" or key not in (path, whole_of(path))):
             return key
@@ -130,6 +132,14 @@ class Lookup:
         if (scope := self.tf1_scope(owner)) is not None and (named := self._key_under("", scope + rest)):
             return named
         return None if self.given is None and self.rivals_of(owner) else key
+
+    def _key_of_a_counter(self, prefix: str, path: str) -> str | None:
+        """In a script, the step and Adam's powers are in no scope. Of two Adams, we cannot tell which is ours."""
+        if name := _COUNTER.fullmatch(path):
+            for folder in (prefix, ""):
+                if key := self._key_under(folder, name[1]):
+                    return None if self._key_under(folder, f"{name[1]}_1") else key
+        return None
 
     def tf1_scope(self, store: Store) -> str | None:
         return next((scope for scope in self._scopes_of(store) if self._folders.get(scope)), None)

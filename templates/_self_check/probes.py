@@ -176,6 +176,33 @@ def checkpoints() -> bool:
         return is_kept and float(early()) == float(late()) == 5
 
 
+@probe("init_from_checkpoint")
+def warm_start() -> bool:
+    def started(file: str) -> Any:
+        variable = get_variable("w", initializer=1.0)
+        v1.train.init_from_checkpoint(file, {"w/.ATTRIBUTES/VARIABLE_VALUE": variable})
+        return variable
+
+    model = fresh(started)
+    with tempfile.TemporaryDirectory() as folder:
+        file = tf.train.Checkpoint(w=tf.Variable(5.0)).write(f"{folder}/saved")
+        model(file).assign_add(1.0)
+        return float(model(file)) == 6
+
+
+@probe("the regularizers of TF1's layers", KERAS_2)
+def layer_regularizers() -> bool:
+    class Old(v1.layers.Layer):  # type: ignore[name-defined]
+        """A TF1 layer with a regularized weight."""
+
+        def build(self, shape: Any) -> None:
+            self.add_weight("w", [], initializer=tf.ones_initializer(), regularizer=lambda w: 3 * w)
+
+    model = fresh(lambda: Old(dtype="float32")(tf.ones(1)))
+    model(), model()
+    return list(map(float, model.losses)) == [3]
+
+
 @probe("compile=True")
 def direct_call() -> bool:
     model, x = fresh(lambda x, y: x * one() - y, compile=True), tf.constant(3.0)

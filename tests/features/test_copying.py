@@ -11,7 +11,7 @@ import tensorflow as tf
 from stored_models import Holder, X, every_kind
 from support import assert_close, both_modes, keras, python
 
-from templates import TemplateError, get_variable, once, template, wrap_cell
+from templates import TemplateError, get_variable, make_template, once, template, wrap_cell
 
 both_ways = pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
@@ -119,3 +119,10 @@ def test_a_pickle_after_the_code_has_moved_or_changed(tmp_path):
     file.write_text(MODULE.format(before="", comment="", shape="1"))
     with pytest.raises(AssertionError, match="the code that made it has changed"):
         python("-B", "-c", load, cwd=tmp_path)
+
+
+def test_a_deep_copy_with_a_keras_model_as_a_bound_argument():
+    model = make_template("model", lambda x, layer: layer(x), layer=keras.Sequential([keras.layers.Dense(2)]))
+    expected, twin = model(X), copy.deepcopy(model)
+    model.variables[1].assign_add([1.0, 1.0])
+    assert_close(twin(X), expected)

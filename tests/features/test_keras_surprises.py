@@ -9,6 +9,8 @@ import tensorflow as tf
 from support import KERAS_3, TF_VERSION, assert_close, keras, python
 
 from templates import TemplateError, as_layer, get_variable, make_template, template, wrap_cell
+from templates._compat import keras_state
+from templates._engine.run import WATCHER
 
 layers = keras.layers
 X = tf.constant([[1.0, 2.0, 3.0], [0.0, -1.0, 2.0]])
@@ -254,6 +256,7 @@ def test_stateless_scope():
         template(inside)(X)
     with keras.StatelessScope(), pytest.raises(TemplateError, match="StatelessScope cannot replace"):
         template(lambda x: ones()(x))(X)
+    assert keras_state.watch_layers(WATCHER) is None  # No layer counts as running after the refusal.
 
 
 @keras_3_only

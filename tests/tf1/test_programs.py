@@ -3,6 +3,7 @@
 import copy
 import gc
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, both_modes, both_orders, keras, needs_v1_layers, traced, v1
@@ -363,10 +364,51 @@ def test_there_is_one_global_step(first, then, is_made_outside, no_global_step):
     with pytest.raises(KeyError):
         first(one)(fails=True)
     assert_close([first(one)(), then(other)(), then(one)()], [1, 2, 3])
-    assert len(one.variables) == (not is_made_outside)
+    assert list(one.named_variables) == list(other.named_variables) == ["global_step"]
     del one
     gc.collect()
     assert_close([first(other)(), v1.train.get_global_step()], [4, 4])
+
+
+@both_modes
+@pytest.mark.parametrize("name", ["", "net"])
+@pytest.mark.parametrize("has_step", [False, True])
+def test_a_script_goes_on_with_its_step_and_adams_powers(mode, name, has_step, no_global_step, tmp_path):
+    def train(loss, w):
+        step = v1.train.get_or_create_global_step()
+        return v1.train.AdamOptimizer(0.1).minimize(loss, step, var_list=[w])
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        with v1.variable_scope(name):
+            w = weight(use_resource=True)
+        update = train(w * w, w)
+        session.run(v1.global_variables_initializer())
+        session.run(update), session.run(update)
+        file = v1.train.Saver([each for each in v1.global_variables() if not (name and "/Adam" in each.name)])
+        file = file.save(session, str(tmp_path / "model"))
+    if has_step:
+        v1.train.get_or_create_global_step()
+    model = make_template(name, lambda: (lambda w: train(lambda: w * w, w))(weight()) and None)
+    model.load(file, strict=not name)
+    mode(model)()
+    assert_close([model.named_variables[path] for path in ("global_step", "Adam/beta1_power")], [3, 0.9**4])
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["parts", "name", "scope"])
+def test_init_from_checkpoint_into_partitions(mode, kind, tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.get_variable("old/e", initializer=[1.0, 2.0, 3.0])
+        session.run(v1.global_variables_initializer())
+        file = v1.train.Saver().save(session, str(tmp_path / "model"))
+
+    def body():
+        e = v1.get_variable("e", [3], partitioner=v1.fixed_size_partitioner(2))
+        maps = {"parts": {"old/e": list(e)}, "name": {"old/e": "split/e"}, "scope": {"old/": "split/"}}
+        v1.train.init_from_checkpoint(file, maps[kind])
+        return tf.convert_to_tensor(e)
+
+    assert_close(mode(make_template("split", body))(), np.array([1, 2, 3]))
 
 
 def test_var_scope():
