@@ -7,6 +7,7 @@ with _versions.explaining_moved_names():
     from ._cells import wrap_cell
     from ._decorators import make_template, template
     from ._errors import TemplateError
+    from ._features import graph_names, quick_layers  # noqa: F401 (they plug in on import)
     from ._features.outputs import expose
     from ._inside import get_variable, once, scope, scratch
     from ._install import install

@@ -17,7 +17,7 @@ from ._engine.call import running
 from ._engine.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._features import checkpoints, cloning, freezing, graph_names, keras_saving, loading, summary, variants  # noqa: F401
+from ._features import checkpoints, cloning, freezing, keras_saving, loading, summary, variants
 from ._features.addresses import OwnTemplate
 from ._features.children import Inner, ModuleView, children_of
 from ._features.losses import LatestLosses, regularization_terms

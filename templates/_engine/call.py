@@ -57,6 +57,7 @@ class Plugin:
 # Features add to these on import. The classes join each first call, and each call that a Keras layer makes.
 # Those that have `layer_called` also join any other call, as soon as it calls a layer.
 KERAS_PLUGINS: list[type[Plugin]] = []
+LAYER_HOOKS: list[Callable[[Call, Any], None]] = []  # A plugin's `layer_called` for features that need no other hook.
 BEFORE_FIRST_CALLS: list[Callable[[], None]] = []
 
 

@@ -20,7 +20,7 @@ from .._state.entries import ObjectEntry, VariableEntry
 from .._state.store import HasStore, Store
 from . import constructions, first_call
 from .by_place import creator
-from .call import Call, Plugin, running
+from .call import LAYER_HOOKS, Call, Plugin, running
 from .children import list_from_thread, list_in_parent
 from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
@@ -114,6 +114,8 @@ def _layer_called(layer: Any) -> None:
         wait_until_built(call, layer)
         if not call.has_keras_plugins:
             call.attach_keras_plugins()
+        for hook in LAYER_HOOKS:
+            hook(call, layer)
         for plugin in call.plugins:
             plugin.layer_called(call, layer)
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_hosts, keras_layers
-from .._engine.call import KERAS_PLUGINS, Call, Plugin
+from .._engine.call import LAYER_HOOKS, Call, Plugin
 from .._state.entries import VariableEntry
 from .._state.store import Store
 
@@ -158,32 +158,35 @@ def freeze_for(call: Call) -> None:
     call.attach(call.store.part(_Frozen))
 
 
-class _FrozenLayers(Plugin):
+def _heed_flag(call: Call, layer: Any) -> None:
+    if call.graph and keras_layers.has_statistics(layer) and call.is_outside(layer):
+        for each in (call, *call.ancestors()):
+            each.store.part(_GraphKey).watch(layer)
+    if not (layer.trainable or call.store.is_frozen or call.is_outside(layer)):
+        call.part(_TrainedWeights).shield(call, layer)
+
+
+LAYER_HOOKS.append(_heed_flag)
+
+
+class _TrainedWeights:
     """A weight stays trainable if any call has had it so. A call that freezes its layer gives it no gradient."""
 
-    def __init__(self) -> None:
-        self._trained: set[int] | None = None  # The ids of such weights, once a frozen layer has been met.
+    _ids: set[int] | None = None
 
-    def layer_called(self, call: Call, layer: Any) -> None:
-        if call.graph and call.is_outside(layer) and keras_layers.has_statistics(layer):
-            for each in (call, *call.ancestors()):
-                each.store.part(_GraphKey).watch(layer)
-        if not (layer.trainable or call.store.is_frozen or call.is_outside(layer)):
-            if self._trained is None:
-                entries = call.store.members.copy().values()
-                self._trained = {id(e.value) for e in entries if isinstance(e, VariableEntry) and e.is_trained}
-            if self._trained:
-                keras_hosts.when_built(layer, lambda: keras_hosts.replace_weights(layer, self._without_gradient))
+    def shield(self, call: Call, layer: Any) -> None:
+        if self._ids is None:
+            entries = call.store.members.copy().values()
+            self._ids = {id(entry.value) for entry in entries if isinstance(entry, VariableEntry) and entry.is_trained}
+        if self._ids:
+            keras_hosts.when_built(layer, lambda: keras_hosts.replace_weights(layer, self._without_gradient))
 
     def _without_gradient(self, variable: Any) -> Any:
-        if id(variable) not in (self._trained or ()):
+        if id(variable) not in (self._ids or ()):
             return variable
         value = tf.stop_gradient(variable)
         value.assign = variable.assign  # The function may give the layer's weight a starting value.
         return value
-
-
-KERAS_PLUGINS.append(_FrozenLayers)
 
 
 class _GraphKey:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_hosts, keras_layers, keras_state
-from .._engine.call import KERAS_PLUGINS, Call, Plugin
+from .._engine.call import KERAS_PLUGINS, LAYER_HOOKS, Call, Plugin
 from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.store import Store
@@ -87,20 +87,19 @@ class _Hosting(Plugin):
             lend(host, template)
 
 
-class _LayerChecks(Plugin):
-    """Refuses layers whose variables no template could see."""
-
-    def layer_called(self, call: Call, layer: Any) -> None:
-        check_backend(call.store.name, layer)
-        if not layer.built and keras_state.is_in_stateless_call() and not call.is_outside(layer):
-            raise call.refuse(
-                f"a {type(layer).__name__} builds under keras.StatelessScope, where it would use fresh random weights "
-                "on each call. Call it outside that scope, and use with_values(...) to run with other weights."
-            )
+def _check_layer(call: Call, layer: Any) -> None:
+    """Refuses a layer whose variables no template could see."""
+    check_backend(call.store.name, layer)
+    if not layer.built and keras_state.is_in_stateless_call() and not call.is_outside(layer):
+        raise call.refuse(
+            f"a {type(layer).__name__} builds under keras.StatelessScope, where it would use fresh random weights "
+            "on each call. Call it outside that scope, and use with_values(...) to run with other weights."
+        )
 
 
 _STATELESS = "Keras's stateless_call and StatelessScope cannot replace its variables. Use with_values(...) instead."
-KERAS_PLUGINS.extend([_Hosting, _LayerChecks])
+KERAS_PLUGINS.append(_Hosting)
+LAYER_HOOKS.append(_check_layer)
 
 
 def check_backend(template_name: str, layer: Any) -> None:

@@ -59,7 +59,11 @@ class _Gathering(Plugin):
             self._layers[id(layer)] = (layer, [loss for losses in keras_layers.added_losses(layer) for loss in losses])
 
     def succeeded(self, call: Call) -> None:
-        found = {id(loss): loss for loss in (*self._terms, *call.part(ComputedTerms))}
+        computed = call.part(ComputedTerms)
+        if not (self._terms or computed or call.store.plugins or any(map(_has_losses, self._layers.values()))):
+            self._layers = {}
+            return
+        found = {id(loss): loss for loss in (*self._terms, *computed)}
         is_kept = any(type(plugin) is KeepsLosses for plugin in call.plugins)
         for layer, earlier in self._layers.values():
             for losses in filter(None, keras_layers.added_losses(layer)):
@@ -79,6 +83,10 @@ class _Gathering(Plugin):
     def returned(self, call: Call, template: Any, result: Any) -> None:
         for loss in self._terms if self._terms and host_of(call) is not None else ():
             call.layer.add_loss(loss)
+
+
+def _has_losses(noted: tuple[Any, list[Any]]) -> bool:
+    return any(keras_layers.added_losses(noted[0]))
 
 
 KERAS_PLUGINS.append(_Gathering)

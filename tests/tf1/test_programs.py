@@ -415,3 +415,27 @@ def test_var_scope():
     model = template(weight)
     model()
     assert model.var_scope is model.variable_scope
+
+
+@needs_v1_layers
+def test_a_layer_is_the_same_in_a_later_eager_call():
+    class Scoped(v1.layers.Layer):
+        def build(self, shape):
+            self.w = self.add_weight("w", [2], regularizer=tf.reduce_sum)
+            with v1.variable_scope("ignored"):
+                self.b = self.add_weight("b", [2], trainable=False)
+
+        def call(self, x):
+            return x * self.w + self.b
+
+    @template(allow_new=True)
+    def model(*names):
+        layers = [Scoped(name=name, dtype="float32") for name in names]
+        return [(layer(tf.ones(2)), layer.trainable_weights, layer.weights, layer.losses) for layer in layers]
+
+    assert_close(model("a"), model("a"))
+    first, second = model("b", "c")
+    assert not np.allclose(first[1], second[1])
+    assert list(model.named_variables) == ["a/w", "a/b", "b/w", "b/b", "c/w", "c/b"]
+    assert len(model.losses) == len(model.trainable_variables) == 3
+    assert_close(model("b", "c"), [first, second])
