@@ -116,7 +116,7 @@ def own_weights(layer: Any) -> list[tuple[tf.Variable, str, Weight]]:
         return [(wrapper._value, wrapper.name, Weight(wrapper)) for wrapper in _own_wrappers(layer)]
     found = []
     for weight in (*layer._trainable_weights, *layer._non_trainable_weights):
-        if isinstance(weight, tf.Tensor):  # A custom getter has computed it for a TF1 layer.
+        if not isinstance(weight, tf.Variable):  # A lookup table, or what a custom getter computed for a TF1 layer.
             continue
         terms = [term for term in layer._callable_losses if _regularizes(term, weight)]
         regularizer = (lambda _, term=terms[0]: term()) if terms else None

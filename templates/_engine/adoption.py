@@ -25,7 +25,7 @@ def contents_of(module: Any) -> tuple[_Weights, list[Any]]:
         # Compiling a model gives it metrics, and a template that it calls has its own list.
         is_model = hasattr(module, "compile")
         parts = [part for part in keras_layers.sublayers(module) if not isinstance(part, keras_hosts.LiveWeights)]
-        weights = [weight for weight in keras_layers.own_weights(module) if isinstance(weight[0], tf.Variable)]
+        weights = keras_layers.own_weights(module)
         return weights, [part for part in parts if not (is_model and keras_layers.is_metric(part))]
     if isinstance(module, tf.Module) and not isinstance(module, HasStore):
         members = keras_layers.module_attributes(module)
@@ -75,11 +75,11 @@ def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, pat
             entry.set_kept(True, None if once else module)
             store.add(entry)
     # The call that builds a layer gives it its number, and older checkpoints have those from 0 on.
-    empty = [part for part in parts if once and not _variable_ids([part])]
-    unbuilt = [part for part in empty if keras_layers.is_unbuilt(part) and not store.paths.folder_of(part)]
+    empty = {id(part): part for part in parts if once and not _variable_ids([part])}
+    unbuilt = [part for part in empty.values() if keras_layers.is_unbuilt(part) and not store.paths.folder_of(part)]
     left_free = [store.paths.take_numbered(folder + keras_state.label(part)[0]) for part in unbuilt]
     for part in parts:
-        if all(part is not other for other in empty):
+        if id(part) not in empty:
             _adopt(store, part, folder, once, paths)
     for path in left_free:
         store.paths.release(path)
@@ -106,32 +106,34 @@ def without_replaced(
     return [pair for pair in made if pair[0] not in replaced]
 
 
-def follow(store: Store, once: ObjectEntry, older: list[Any]) -> None:
+def follow(store: Store, once: ObjectEntry, older: list[Any], made: set[int]) -> None:
     """Lists the variables that a new `once` object came with, and looks out for those that its layers get later."""
     layers = _layers_of(once.value)
     for module in (*layers, *older):
-        adopt(store, module, f"{once.path}/", once)
+        if not made.issuperset(_variable_ids([module])):
+            adopt(store, module, f"{once.path}/", once)
     if layers:
         once.set_layers(layers, _variable_ids(layers))
-        store.catch_up_with(_catch_up)
+        store.catch_up_with(catch_up_on)
 
 
-def _catch_up(store: Store) -> None:
-    for once in store.objects:
-        catch_up_on(store, once)
-
-
-def catch_up_on(store: Store, once: ObjectEntry) -> None:
-    """Lists the variables of a `once` object's layers as they now are."""
-    if not once.layers or _variable_ids(once.layers) == once.variable_ids:
+def catch_up_on(store: Store, objects: Sequence[ObjectEntry]) -> None:
+    """Lists the variables of these `once` objects' layers as they now are."""
+    changed = [once for once in objects if once.layers and _variable_ids(once.layers) != once.variable_ids]
+    if not changed:
         return
     with store.lock:
-        before, now = set(once.variable_ids), _variable_ids(once.layers)
-        once.set_layers(once.layers, now)
-        members = [entry for entry in store.members.copy().values() if isinstance(entry, VariableEntry)]
-        gone = before.difference(now)
-        replaced = [entry for entry in members if id(entry.value) in gone and entry.is_kept]
-        if replaced or not set(now) <= before | {id(entry.value) for entry in members}:
-            store.revise(replaced)
-            for layer in once.layers:
-                adopt(store, layer, f"{once.path}/", once)
+        listed = _listed(store)
+        for once in changed:
+            before, now = set(once.variable_ids), _variable_ids(once.layers)
+            once.set_layers(once.layers, now)
+            replaced = [listed[key] for key in before.difference(now) if key in listed and listed[key].is_kept]
+            if replaced or not all(key in before or key in listed for key in now):
+                store.revise(replaced)
+                for layer in once.layers:
+                    adopt(store, layer, f"{once.path}/", once)
+                listed = _listed(store)
+
+
+def _listed(store: Store) -> dict[int, VariableEntry]:
+    return {id(entry.value): entry for entry in store.members.copy().values() if isinstance(entry, VariableEntry)}

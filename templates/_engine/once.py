@@ -46,7 +46,7 @@ def keep(call: Call, factory: Callable[[], Any], name: str | None, frame: FrameT
     if entry.making_call is not None:
         claim_if_optimizers(call, entry, [entry.value])
     elif entry.layers and call.store.waiting.offers and call.store.waiting.has_values():
-        adoption.catch_up_on(call.store, entry)  # Saved values may be waiting for weights that it has gained.
+        adoption.catch_up_on(call.store, [entry])  # Saved values may be waiting for weights that it has gained.
     return entry.value
 
 
@@ -114,5 +114,5 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: 
         if part.restored_at is not None and asker.owners:
             watch_writes(part, has_owner=True)
     if entry.path:
-        adoption.follow(store, entry, older)
+        adoption.follow(store, entry, older, {id(part.value) for part, _ in made})
         store.add(entry)

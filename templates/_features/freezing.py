@@ -15,9 +15,10 @@ from .._state.store import Store
 def set_trainable(store: Store, trainable: bool) -> None:
     """As on a Keras layer, this overwrites the flag of everything under the template."""
     family = store.family()
+    reached = weakref.WeakSet(family)
     for member in family:
         set_own_flag(member, trainable)
-        member.part(_Frozen).note_reached(family)
+        member.part(_Frozen).note_reached(reached)
         for plugin in member.plugins:
             if isinstance(plugin, _Pending):
                 member.detach(plugin)
@@ -94,8 +95,8 @@ class _Frozen(Plugin):
         self._reached: weakref.WeakSet[Store] = weakref.WeakSet([store])  # These have had their flag set.
         self._objects = len(store.objects)  # So have this many of its `once` objects.
 
-    def note_reached(self, stores: list[Store]) -> None:
-        self._reached.update(stores)
+    def note_reached(self, stores: weakref.WeakSet[Store]) -> None:
+        self._reached = stores
         self._objects = len(store.objects) if (store := self._store()) else 0
 
     def start(self, call: Call) -> None:
@@ -207,11 +208,9 @@ class _GraphKey:
             self._fixed = tuple(
                 (m.number, m.is_frozen, m.revision) for m in store.family() if m.is_frozen or m.revision
             )
-        return (
-            (self._fixed, *[getattr(layer(), "trainable", None) for layer in self._layers])
-            if self._layers
-            else self._fixed
-        )
+        if not self._layers:
+            return self._fixed
+        return self._fixed, *[getattr(layer(), "trainable", None) for layer in self._layers]
 
 
 def graph_key(store: Store) -> Hashable:

@@ -48,7 +48,7 @@ def fill(store: Store, state: dict[str, Any], version: int, is_same_code: bool) 
     store.attach(Placing(store, is_same_code))
     store.note_retired(state.get("retired", []))
     for entry in store.objects:
-        adoption.follow(store, entry, [])
+        adoption.follow(store, entry, [], set())
     if state.get("is_frozen"):
         freezing.set_own_flag(store, trainable=False)
     if state["built"]:

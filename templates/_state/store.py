@@ -20,6 +20,7 @@ from .published import Names, Published
 from .waiting import Waiting
 
 T = TypeVar("T")
+_CatchUp = Callable[["Store", list[ObjectEntry]], None]
 _numbers = itertools.count()
 
 
@@ -78,7 +79,7 @@ class Store(Opaque):
         self.members: dict[str, Entry] = {}  # What the template lists, by path.
         self.children: dict[int, ChildEntry] = {}  # The members that are templates, by the id of their store.
         self.objects: list[ObjectEntry] = []  # What `once` keeps.
-        self._catch_up: Callable[[Store], None] | None = None  # Lists the weights that those layers now have.
+        self._catch_up: _CatchUp | None = None  # Lists the weights that those layers now have.
         self.revision = 0  # How often they have changed weights.
         self.retired: list[str] = []  # Paths under which an older checkpoint has weights that they gave up.
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
@@ -128,13 +129,13 @@ class Store(Opaque):
             if isinstance(entry, VariableEntry):
                 entry.set_frozen(is_frozen)
 
-    def catch_up_with(self, catch_up: Callable[[Store], None]) -> None:
+    def catch_up_with(self, catch_up: _CatchUp) -> None:
         self._catch_up = catch_up
 
     def catch_up(self) -> None:
         """Comes before each listing, since nothing tells us when a layer changes its weights outside a call."""
         if self._catch_up:
-            self._catch_up(self)
+            self._catch_up(self, self.objects)
 
     def revise(self, given_up: list[VariableEntry]) -> None:
         """Notes that a `once` layer has other weights now."""
