@@ -144,7 +144,7 @@ def test_memory_is_flat(options):
         gc.collect()
         sys._clear_type_cache()  # It keeps the names that TensorFlow looks up from C.
         # TensorFlow 2.15 loses 40 bytes with each tensor, which would count against the line that runs a graph.
-        filters = [tracemalloc.Filter(True, "*/templates/_*.py"), tracemalloc.Filter(False, "*/tf_graphs.py")]
+        filters = [tracemalloc.Filter(True, "*/templates/_*.py"), tracemalloc.Filter(False, "*/tf_runners.py")]
         ours = tracemalloc.take_snapshot().filter_traces(filters)
         return sum(trace.size for trace in ours.traces)
 

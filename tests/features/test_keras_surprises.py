@@ -95,6 +95,11 @@ def test_an_input_that_is_no_argument():
         template(lambda: ones()(a))()
 
 
+def test_an_input_that_can_only_be_named():
+    with pytest.raises(TemplateError, match="needs its first input by position"):
+        template(lambda *, x: x)(x=keras.Input([3]))
+
+
 def test_an_argument_that_keras_would_drop():
     with pytest.raises(TemplateError, match="passes training only to a function with such a parameter"):
         template(lambda x, **options: x)(keras.Input([3]), training=True)
