@@ -17,6 +17,7 @@ from . import tf_graphs
 from .keras_layers import is_placeholder_class, name_of
 
 _KERAS_3_STATE = "keras.src.backend.common.global_state"
+_KERAS_3_CONFIG = "keras.src.backend.config"
 _KERAS_2_STATES = (
     "tf_keras.src.engine.base_layer_utils",
     "keras.src.engine.base_layer_utils",
@@ -75,10 +76,11 @@ def outside_shape_inference() -> Iterator[None]:
 
 
 class Watcher(NamedTuple):
-    """Keras has no hooks for these two events, so proxies in place of its state report them."""
+    """Keras has no hooks for these events, so proxies in place of its state report them."""
 
     layer_called: Callable[[Any], None]
     name_counted: Callable[[str, FrameType], None]
+    other_backend_used: Callable[[str], None]
 
 
 def _watched(cls: type, state: Any, watcher: Watcher) -> Any:
@@ -119,6 +121,14 @@ class _WatchedNameScopes(wrapt.ObjectProxy):
 
     def innermost_layer(self) -> Any:
         return next((scope.caller for scope in reversed(self) if hasattr(scope.caller, "_losses")), None)
+
+
+class _OtherBackendScopes(_WatchedNameScopes):
+    """TensorFlow never hears of another backend's variable, but each one reads this stack for its path."""
+
+    def __iter__(self) -> Iterator[Any]:
+        self._self_watcher.other_backend_used(sys.modules[_KERAS_3_CONFIG].backend())
+        return iter(self.__wrapped__)
 
 
 class _WatchedCallContext(wrapt.ObjectProxy):
@@ -214,8 +224,9 @@ def watch_layers(watcher: Watcher) -> Any:
     keras_3, keras_2 = _states(len(sys.modules))
     if keras_3:
         state = vars(keras_3.GLOBAL_STATE_TRACKER)
-        if type(scopes := state.get("name_scope_stack")) is not _WatchedNameScopes:
-            scopes = state["name_scope_stack"] = _watched(_WatchedNameScopes, scopes or [], watcher)
+        if not isinstance(scopes := state.get("name_scope_stack"), _WatchedNameScopes):
+            cls = _WatchedNameScopes if sys.modules[_KERAS_3_CONFIG].backend() == "tensorflow" else _OtherBackendScopes
+            scopes = state["name_scope_stack"] = _watched(cls, scopes or [], watcher)
             counters = state.get("object_name_uids") or collections.defaultdict(int)
             state["object_name_uids"] = _watched(_WatchedCounters, counters, watcher)
         if scopes:

@@ -3,7 +3,7 @@
 from types import FrameType
 
 from .._compat.roles import Role
-from .._errors import TemplateError
+from .._errors import TemplateError, refusal
 from .._stack import idioms
 from .._stack.frames import Stack
 from .._stack.loops import value_of
@@ -17,6 +17,14 @@ def loop_refusal(call: Call, what: str, frame: FrameType) -> TemplateError:
         f"{what} at {call.where(frame)} is made in a `for` or `while` loop over tensors. Eagerly that would be "
         "one for each turn, and in a graph one for all. For one each, loop over Python's range(...). For one "
         "in all, make it before the loop (a layer with once), use tf.while_loop, or call a template in the loop."
+    )
+
+
+def backend_refusal(template_name: str, backend: str) -> TemplateError:
+    return refusal(
+        template_name,
+        f"Keras runs on {backend}, and templates work only with TensorFlow's variables. "
+        "Set KERAS_BACKEND=tensorflow before Keras is imported.",
     )
 
 

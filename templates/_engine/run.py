@@ -21,6 +21,7 @@ from .._state.store import HasStore, Store
 from . import constructions, first_call
 from .by_place import creator
 from .call import LAYER_HOOKS, Call, Plugin, running
+from .checks import backend_refusal
 from .children import list_from_thread, list_in_parent
 from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
@@ -126,7 +127,12 @@ def _name_counted(name: str, frame: FrameType) -> None:
         constructions.note(call, frame)
 
 
-WATCHER = keras_state.Watcher(_layer_called, _name_counted)
+def _other_backend_used(backend: str) -> None:
+    if call := running.call:
+        raise backend_refusal(call.store.name, backend)
+
+
+WATCHER = keras_state.Watcher(_layer_called, _name_counted, _other_backend_used)
 
 
 def _conclude(call: Call, result: Any) -> None:

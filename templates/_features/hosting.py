@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from .._compat import keras_hosts, keras_layers, keras_state
 from .._engine.call import KERAS_PLUGINS, LAYER_HOOKS, Call, Plugin
+from .._engine.checks import backend_refusal
 from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.store import Store
@@ -104,11 +105,7 @@ LAYER_HOOKS.append(_check_layer)
 
 def check_backend(template_name: str, layer: Any) -> None:
     if backend := keras_layers.other_backend_of(layer):
-        raise refusal(
-            template_name,
-            f"Keras runs on {backend}, and templates work only with TensorFlow's variables. "
-            "Set KERAS_BACKEND=tensorflow before Keras is imported.",
-        )
+        raise backend_refusal(template_name, backend)
 
 
 class _Link:

@@ -265,12 +265,14 @@ def test_stateless_scope():
 
 
 @keras_3_only
-def test_another_backend(monkeypatch):
+@pytest.mark.parametrize("body", ["tf.keras.layers.Dense(2)(x)", "x * tf.keras.Variable(2.0, name='gain')"])
+def test_another_backend(monkeypatch, body):
+    """Without jax the import is refused. One environment has it, and there the call is."""
     monkeypatch.setitem(os.environ, "KERAS_BACKEND", "jax")
-    program = """
+    program = f"""
 try:
     import tensorflow as tf, templates
-    templates.template(lambda x: tf.keras.layers.Dense(2)(x))(tf.ones([1, 3]).numpy())
+    templates.template(lambda x: {body})(tf.ones([1, 3]).numpy())
 except (ImportError, ValueError) as error:
     print(error)
 """
