@@ -182,14 +182,6 @@ def is_filled_late(layer: Any, frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name == "_deferred_initialize"
 
 
-def has_been_built(layer: Any, thread: int | None) -> bool:
-    """Whether a thread has finished a layer's first call. Until then Keras 2 deletes attributes as it sets them."""
-    is_built, frame = getattr(layer, "built", False), sys._current_frames().get(thread or 0)
-    while frame and not (frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is layer):
-        frame = frame.f_back
-    return bool(is_built and frame is None)
-
-
 def build_only_once(layer: Any) -> None:
     """Keras 3.16 checks `built` before we hear of the call, so a thread that we made wait would build again."""
     if build := getattr(type(layer), "_build_from_call_spec", None):

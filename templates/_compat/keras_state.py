@@ -126,6 +126,10 @@ class _WatchedNameScopes(wrapt.ObjectProxy):
 class _OtherBackendScopes(_WatchedNameScopes):
     """TensorFlow never hears of another backend's variable, but each one reads this stack for its path."""
 
+    def append(self, scope: Any) -> None:
+        self._self_watcher.other_backend_used(sys.modules[_KERAS_3_CONFIG].backend())
+        self.__wrapped__.append(scope)
+
     def __iter__(self) -> Iterator[Any]:
         self._self_watcher.other_backend_used(sys.modules[_KERAS_3_CONFIG].backend())
         return iter(self.__wrapped__)

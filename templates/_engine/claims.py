@@ -8,13 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_layers
+from .._compat import keras_layers, keras_state
 from .._stack.owners import kind_of
 from .._stack.reach import Reach
 from .call import Call
 
 _claimed_by: dict[Hashable, int] = {}  # The thread that has each claim.
 _waiting_for: dict[int, Hashable] = {}  # The claim that each thread waits for.
+# The claimed layers that Keras has not yet left. Asking `sys._current_frames()` could deadlock Python 3.11.
+_busy_layers: set[Hashable] = set()
 
 
 def claim(call: Call, token: Hashable, unless: Callable[[], bool] = bool) -> None:
@@ -39,6 +41,7 @@ def claim(call: Call, token: Hashable, unless: Callable[[], bool] = bool) -> Non
 
 def release(token: Hashable) -> None:
     if _claimed_by.get(token) == threading.get_ident():
+        _busy_layers.discard(token)
         del _claimed_by[token]
 
 
@@ -51,7 +54,10 @@ class _Building(list[Any]):
 
 
 def wait_until_built(call: Call, layer: Any) -> None:
-    """Lets one thread build a layer from outside. It says `built` a little before that thread is done with it."""
+    """Lets one thread build a layer from outside.
+
+    It says `built` before that thread is done with it, and until then Keras 2 deletes attributes as it sets them.
+    """
     token, is_built, thread = id(layer), getattr(layer, "built", True), threading.get_ident()
     if (holder := _claimed_by.get(token)) == thread or (is_built and holder is None):
         return
@@ -62,10 +68,12 @@ def wait_until_built(call: Call, layer: Any) -> None:
         if not (building := call.part(_Building)):
             call.at_end(functools.partial(call.at_end, building.release))
         building.append(layer)
-        if _claimed_by.setdefault(token, thread) == thread:
-            return
-    if call.is_outside(layer):
-        claim(call, token, unless=lambda: keras_layers.has_been_built(layer, _claimed_by.get(token)))
+        holder = _claimed_by.setdefault(token, thread)
+    if holder != thread and call.is_outside(layer):
+        claim(call, token, unless=lambda: getattr(layer, "built", True) and token not in _busy_layers)
+    if _claimed_by.get(token) == thread:
+        _busy_layers.add(token)
+        keras_state.LayerEntry().on_exit(lambda _: _busy_layers.discard(token))
 
 
 def claim_if_optimizers(call: Call, token: Hashable, roots: Iterable[Any]) -> None:

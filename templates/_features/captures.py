@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -67,7 +67,7 @@ class Captures:
 
     def child_in_a_graph(self, store: Store) -> str | None:
         """The name of a template under `store` whose variables are fixed in a captured concrete function."""
-        fixed = {id(variable) for graph in self.graphs for variable in graph.variables}
+        fixed = {id(variable) for graph in self.graphs for variable in _variables_of(graph)}
         members = reversed(store.family()) if fixed else ()
         return next((each.name for each in members if any(id(e.value) in fixed for _, e in each.variables())), None)
 
@@ -87,6 +87,13 @@ class Captures:
             if names := [name for name, value in pairs if value is item and isinstance(name, str)]:
                 return names[0]
         return ""
+
+
+def _variables_of(graph: Any) -> Sequence[tf.Variable]:
+    try:
+        return graph.variables
+    except AssertionError:  # One has been deleted, so the graph can no longer run.
+        return ()
 
 
 def _has_own_graphs(item: object) -> bool:

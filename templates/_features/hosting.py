@@ -90,7 +90,6 @@ class _Hosting(Plugin):
 
 def _check_layer(call: Call, layer: Any) -> None:
     """Refuses a layer whose variables no template could see."""
-    check_backend(call.store.name, layer)
     if not layer.built and keras_state.is_in_stateless_call() and not call.is_outside(layer):
         raise call.refuse(
             f"a {type(layer).__name__} builds under keras.StatelessScope, where it would use fresh random weights "
@@ -101,11 +100,6 @@ def _check_layer(call: Call, layer: Any) -> None:
 _STATELESS = "Keras's stateless_call and StatelessScope cannot replace its variables. Use with_values(...) instead."
 KERAS_PLUGINS.append(_Hosting)
 LAYER_HOOKS.append(_check_layer)
-
-
-def check_backend(template_name: str, layer: Any) -> None:
-    if backend := keras_layers.other_backend_of(layer):
-        raise backend_refusal(template_name, backend)
 
 
 class _Link:
@@ -179,7 +173,8 @@ def lend(host: Any, template: Any) -> None:
     store: Store = template._store
     with store.lock:
         if _link_of(host, store) is None:
-            check_backend(store.name, host)
+            if backend := keras_layers.other_backend_of(host):
+                raise backend_refusal(store.name, backend)
             name = f"{keras_layers.valid_name(store.name)}_variables_{len(_links_of(host))}".removesuffix("_0")
             with keras_state.outside_shape_inference(), tf.init_scope():
                 layer = _weights_layer_class(keras_layers.package_of(host))(_Link(store, host), name)

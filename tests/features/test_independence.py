@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import pickle
 
 import pytest
@@ -193,6 +194,19 @@ def test_a_captured_graph_is_refused(duplicate):
     net()
     with pytest.raises(TemplateError, match="through a traced graph"):
         duplicate(net)()
+
+
+@both_ways
+def test_a_captured_graph_whose_variables_are_gone(duplicate):
+    graphs = [tf.function(template(one)).get_concrete_function()]
+    gc.collect()
+    with pytest.raises(AssertionError, match="deleted"):
+        list(graphs[0].variables)
+    net = template(lambda: one() * len(graphs))
+    net()
+    twin = duplicate(net)
+    net.variables[0].assign(3.0)
+    assert (net(), twin()) == (3.0, 1.0)
 
 
 class Scaled(tf.Module):

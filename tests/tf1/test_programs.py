@@ -178,13 +178,13 @@ def test_a_childs_scope_entered_again(first, then, tmp_path):
         assert [each.name for each in child.variables] == ["parent/child/part/b:0", "parent/child/w:0"]
 
     def body():
-        child, result = enters_its_childs_scope(make_template)
-        assert list(child.named_variables) == ["part/b", "w"]
-        return result
+        return enters_its_childs_scope(make_template)[1]
 
     parent, restored, loaded = template(body), template(body), template(body)
     assert_close([first(parent)(), parent.losses], [3, 4])
     assert list(parent.named_variables) == ["child/part/b", "child/w"]
+    child, _ = template(enters_its_childs_scope)(make_template)
+    assert list(child.named_variables) == ["part/b", "w"]
     for variable in parent.variables:
         variable.assign(variable * 10)
     tf.train.Checkpoint(model=restored).read(tf.train.Checkpoint(model=parent).write(str(tmp_path / "c")))
