@@ -194,6 +194,20 @@ def _() -> list[Any]:
     return [on(wrap_cell(keras.layers.GRUCell(32)), X, [X]), Peer("the cell", on(keras.layers.GRUCell(32), X, [X]))]
 
 
+def ten_layers(x: tf.Tensor) -> tf.Tensor:
+    for _ in range(10):
+        x = keras.layers.Dense(32)(x)
+    return x
+
+
+for mode, is_compiled in {"eager, with Sonnet imported": False, "`compile=True`": True}.items():
+
+    @case(f"`with_outputs` of ten inline Keras layers, {mode}")
+    def _(is_compiled: bool = is_compiled) -> list[Any]:
+        model = template(compile=is_compiled)(ten_layers)
+        return [on(model.with_outputs(), X), Peer("a plain call", on(model, X))]
+
+
 class HandWritten(tf.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -61,6 +61,11 @@ def compiled(model: Callable[..., Any], shape: list[int]) -> list[Any]:
     ]
 
 
+def with_outputs() -> list[Any]:
+    model, x = template(perceptron), tf.ones([8, 32])
+    return [on(model.with_outputs(), x), Peer("a plain call", on(model, x))]
+
+
 def nested(enter: Callable[..., Any], get: Callable[..., Any]) -> Callable[[], None]:
     """Eight blocks, each of three layers with two variables."""
 
@@ -89,6 +94,7 @@ CASES: dict[str, Callable[[], list[Any]]] = {
     "recurrent model on `v1.layers`, eager": functools.partial(eager, recurrent_model, [2, 8, 16]),
     "recurrent model on `v1.layers`, `compile=True`": functools.partial(compiled, recurrent_model, [2, 8, 16]),
     "six unnamed `v1.layers.dense`, eager": functools.partial(eager, perceptron, [8, 32]),
+    "`with_outputs` of six `v1.layers.dense`, eager": with_outputs,
     "32 nested `variable_scope`s with 48 variables": functools.partial(
         scopes, v1.variable_scope, v1.get_variable, "2.5x"
     ),

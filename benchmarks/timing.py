@@ -9,6 +9,7 @@ Work = Callable[[], object]
 _SECONDS_PER_TURN = 0.02
 _SECONDS_PER_ROW = 3.0
 _FEWEST_ROUNDS = 3
+_SLOWEST_WARMED = 5.0  # Seconds. A quicker first call may be a trace, which says nothing about later calls.
 
 
 def _seconds_per_call(work: Work, calls: int) -> float:
@@ -24,7 +25,7 @@ def compare(ours: Work, peers: list[Work]) -> list[tuple[float, float, float]]:
     calls = []
     for work in rivals:
         first = _seconds_per_call(work, 1)
-        warm = first if first > 1 else min(_seconds_per_call(work, 1) for _ in range(2))
+        warm = first if first > _SLOWEST_WARMED else min(_seconds_per_call(work, 1) for _ in range(2))
         calls.append(max(1, int(_SECONDS_PER_TURN / warm)))
     rounds: list[list[float]] = []
     end = time.perf_counter() + _SECONDS_PER_ROW
