@@ -152,7 +152,9 @@ class _Comparison:
         for depth, (spot, step) in enumerate(zip(found.spots, ours, strict=True)):
             if step in theirs:
                 continue
-            for saved in (saved for saved in theirs if saved not in ours):
+            # A saved step that another of ours repeats, if in a renamed function, is that one's to answer for.
+            answered = {other[1:] for other in ours} - {step[1:]}
+            for saved in (saved for saved in theirs if saved not in ours and saved[1:] not in answered):
                 for rival in _rivals(spot, step, saved):
                     if rival not in found.spots and ((*found.spots[:depth], rival), found.turns) not in self._ran:
                         return True

@@ -163,12 +163,16 @@ def test_another_branch_is_refused(model, restore, text):
 PLAIN = "a = Dense(2)(x)\nb = Dense(2, activation='tanh')(a)\nreturn b"
 TWINS = "x = Dense(2)(x)\nx = Dense(2)(x)\nreturn x"
 HELPER = "def f(x):\n    return Dense(2)(x)\n---\na = f(x)\nb = f(a)\nreturn b"
+LAMBDAS = "def f(x):\n" + "    x = (lambda x: Dense(2)(x))(x)\n" * 2 + "    return x\n---\nreturn f(x)"
+ARMS = f"def f(x):\n    {BRANCHES['cond'].replace('FLAG', '1')}\n---\nreturn f(x)"
 HARMLESS = {
     "argument": edited(PLAIN, "Dense(2", "Dense(units=2"),
     "one of two twins": (TWINS, TWINS.replace("Dense(2)", "Dense(units=2)", 1)),
     "a twin under a test": (TWINS, "if x is not None:\n    " + TWINS),
     "renamed variables": (PLAIN, "h = Dense(2)(x)\na = Dense(2, activation='tanh')(h)\nreturn a"),
     "renamed helper": (HELPER, re.sub(r"\bf\(", "layer(", HELPER)),
+    "renamed helper with twin lambdas": edited(LAMBDAS, "f(x)", "layers(x)"),
+    "renamed helper with equal arms": edited(ARMS, "f(x)", "layers(x)"),
     "new helper": (PLAIN, "def f(x):\n    return Dense(2)(x)\n---\nreturn Dense(2, activation='tanh')(f(x))"),
     "other lines": edited(PLAIN, "b =", "\n# Why.\nunused = tf.abs(x)\nb ="),
     "into a loop": (TWINS, "for _ in range(2):\n    x = Dense(2)(x)\nreturn x"),
@@ -189,6 +193,14 @@ HARMLESS = {
         "'b', 'a'",
     ),
 }
+
+
+def test_another_arm_of_a_renamed_helper_is_refused(model, restore):
+    old, new = model(ARMS), model(ARMS.replace("f(x)", "layers(x)").replace("bool(1)", "bool(0)"))
+    old(X)
+    restore(new, old)
+    with pytest.raises(TemplateError, match="automatic names"):
+        new(X)
 
 
 @pytest.mark.parametrize("before, after", HARMLESS.values(), ids=HARMLESS)
