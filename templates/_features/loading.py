@@ -148,11 +148,11 @@ class _Loading(Offer):
             )
 
     def idle_paths(self, waiting: Waiting) -> list[str]:
-        # A TF1 checkpoint has optimizer slots under the same scope, which look like any other variable.
-        if waiting is not self._root.waiting or self.matching.saved.objects is None:
+        if waiting is not self._root.waiting:
             return []
-        named = self._root.named()
-        return [path for path in self.matching.report.unused if path not in named and self.moment_of(path)]
+        named, lookup = self._root.named(), self.matching.lookup
+        unused = [path for path in self.matching.report.unused if path not in named and self.moment_of(path)]
+        return [path for path in unused if not lookup.is_optimizers(path)]
 
     def members_final(self, entries: Any) -> None:
         if self._root.built and not self._has_more_to_give():

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -16,6 +17,7 @@ from .sources import Saved
 
 _PART = re.compile(r"/part_\d+$")
 _COUNTER = re.compile(r"(?:.*/)?(global_step|(?<=Adam/)beta\d_power)")
+_STEPS = re.compile(r"global_step|beta\d_power(_\d+)?")
 _NUMBERS = re.compile(r"(_\d+)+(?=/)")
 
 
@@ -140,6 +142,14 @@ class Lookup:
                 if key := self._key_under(folder, name[1]):
                     return None if self._key_under(folder, f"{name[1]}_1") else key
         return None
+
+    def is_optimizers(self, path: str) -> bool:
+        """For a TF1 checkpoint. A slot or a moving average has its variable's full name, under any scope."""
+        if not self._saved.has_tf1_names:
+            return False
+        parts = (self.key_of(path) or path).split("/")
+        folders = ("/".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts)), 2))
+        return bool(_STEPS.fullmatch(parts[-1])) or any(folder in self._saved.keys for folder in folders)
 
     def tf1_scope(self, store: Store) -> str | None:
         return next((scope for scope in self._scopes_of(store) if self._folders.get(scope)), None)

@@ -1,6 +1,7 @@
 """What a template holds besides the variables in use reaches the next file too."""
 
 import copy
+import re
 
 import pytest
 import tensorflow as tf
@@ -63,6 +64,39 @@ def test_what_cannot_take_an_idle_head_along_is_refused(tmp_path, make):
     loaded("b"), restored("b")
     restore(again := make(), loaded, tmp_path).expect_partial()
     assert float(again("b")) == float(copy.deepcopy(restored)("b")) == 7
+
+
+def heads_by_name():
+    return template("net", allow_new=True)(lambda task: get_variable(task, []))
+
+
+def captured_heads_by_name():
+    heads = {task: template(task)(lambda: get_variable("w", [])) for task in "ab"}
+    return template("net")(lambda task: heads[task]())
+
+
+@pytest.mark.parametrize("make", [heads_by_name, heads_of_inner_templates, captured_heads_by_name])
+@pytest.mark.parametrize("scope", ["net", "training"])
+def test_an_idle_head_of_a_tf1_checkpoint_is_told_from_optimizer_slots(tmp_path, make, scope):
+    with tf.Graph().as_default(), v1.Session() as session:
+        saved = make()
+        heads = [saved("a"), saved("b")]
+        with v1.variable_scope(scope, auxiliary_name_scope=False):
+            step = v1.train.AdamOptimizer(1.0).minimize(-heads[1] * heads[0], v1.train.get_or_create_global_step())
+            tf.train.ExponentialMovingAverage(0.9).apply(heads)
+        session.run(v1.global_variables_initializer())
+        session.run(step)
+        session.run(heads[1].assign(7.0))
+        path = v1.train.Saver().save(session, str(tmp_path / "old"))
+    loaded = make()
+    loaded.load(path)
+    loaded("a")
+    with pytest.raises(TemplateError, match="waiting for a call that uses them") as refused:
+        restore(make(), loaded, tmp_path)
+    assert not re.search("Adam|Moving|power|step", str(refused.value))
+    loaded("b")
+    restore(again := make(), loaded, tmp_path).expect_partial()
+    assert float(again("b")) == 7
 
 
 corpus = []
