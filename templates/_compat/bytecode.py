@@ -6,7 +6,7 @@ import dis
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -143,3 +143,8 @@ def _operands(code: CodeType) -> list[object]:
         elif op.opname.startswith(("LOAD", "BINARY", "UNARY", "COMPARE")):
             operands.append(op.argrepr or op.opname)
     return operands
+
+
+def first_argument(frame: FrameType) -> Any:
+    """The `self` of a method, whatever its name."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .bytecode import first_argument
+
 # It gets a module and the frame of its `__call__`, and returns what to call with the output.
 Listener = Callable[[Any, FrameType], Callable[[Any], None]]
 
@@ -37,7 +39,7 @@ def _hook_for(listener: Listener) -> Callable[..., Any]:
     def hook(frame: FrameType, event: str, output: Any) -> Any:
         if event == "call" and frame.f_code.co_name in _CALLS:
             # A module's `super().__call__` is no second call.
-            if is_module(module := _first_argument(frame)) and not (running and running[-1][1] is module):
+            if is_module(module := first_argument(frame)) and not (running and running[-1][1] is module):
                 running.append((frame, module, listener(module, frame)))
                 return hook
         elif running and event == "return" and running[-1][0] is frame:
@@ -46,7 +48,3 @@ def _hook_for(listener: Listener) -> Callable[..., Any]:
 
     vars(hook)["listener"] = listener
     return hook
-
-
-def _first_argument(frame: FrameType) -> Any:
-    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None

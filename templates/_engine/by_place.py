@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from .._compat import tf_graphs
 from .._compat.roles import Role
+from .._stack.owners import all_methods, owners_in
 from .._state.entries import Spec, VariableEntry
 from . import caches
 from .call import Call, Mode
@@ -110,8 +111,8 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
         entry.set_suspect(suspect)
     if callable(initial) and asked.shape is None and not request.is_librarys:
         entry.set_shapes(shapes_behind(initial, entry.is_scalar))
-    is_inline = bool(request.owners) and not call.is_outside(request.owners[-1])
-    has_owner = is_inline or bool(request.owners and entry.restored_at is not None)
+    owners = request.owners or owners_in(all_methods(request.frame, call.frame), call.instance)
+    has_owner = bool(owners) and (not call.is_outside(owners[-1]) or entry.restored_at is not None)
     if has_owner or entry.suspect:
         watch_writes(entry, has_owner, {step.site.function for step in request.stack.steps})
     record(request, entry, trainable)

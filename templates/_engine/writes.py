@@ -13,10 +13,11 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_layers, tf_variables
+from .._compat.bytecode import first_argument
 from .._compat.roles import Role
 from .._stack import idioms
 from .._stack.frames import Stack, follow
-from .._stack.owners import kind_of, owners_in
+from .._stack.owners import all_methods, kind_of, owners_in
 from .._stack.sites import Site
 from .._state.entries import VariableEntry
 from .call import Call, running
@@ -61,7 +62,7 @@ class _Writes:
         call, entry = running.call, self._entry()
         if call is None or entry is None:
             return perform()
-        stack = follow(frame, call.frame)
+        stack = follow(frame, call.frame)._replace(methods=all_methods(frame, call.frame))
         if any(kind_of(owner) == "optimizer" for owner in owners_in(stack.methods, None)):
             _check_temporary(call, entry, is_partial=False)
             return perform()
@@ -88,7 +89,7 @@ class _Writes:
         frame, site = stack.steps[0]
         is_sure, trainable = purpose is _Purpose.START, entry.value.trainable
         if idioms.reads_its_target(site):
-            if is_sure and trainable and not keras_layers.is_layer(frame.f_locals.get("self")):
+            if is_sure and trainable and not keras_layers.is_layer(first_argument(frame)):
                 raise _undoing(call, entry, frame, "changes")
             return is_sure and trainable
         is_new = site.name not in self._starts
@@ -154,7 +155,7 @@ def _differs(first: FirstValue, call: Call, value: Any) -> bool:
 def _is_users(stack: Stack, frame: FrameType | None) -> bool:
     """Whether the user's line does the write, and not a library's layer that it calls."""
     while stack.steps and frame and frame is not stack.steps[0].frame:
-        if frame in stack.methods and kind_of(frame.f_locals.get("self")) in ("layer", "generator"):
+        if frame in stack.methods and kind_of(first_argument(frame)) in ("layer", "generator"):
             return False
         frame = frame.f_back
     return bool(stack.steps)
@@ -176,7 +177,7 @@ def _undoing(call: Call, entry: VariableEntry, frame: FrameType, verb: str) -> E
 
 def _purpose(call: Call, stack: Stack, made_in: set[Any] | None) -> _Purpose:
     owners = [owner for owner in owners_in(stack.methods, call.instance) if kind_of(owner) != "variable"]
-    methods = [(frame, owner) for frame in stack.methods for owner in owners if frame.f_locals.get("self") is owner]
+    methods = [(frame, owner) for frame in stack.methods for owner in owners if first_argument(frame) is owner]
     sites = [step.site for step in stack.steps]
     purpose, is_inline = _Purpose.UPDATE, bool(owners) and not call.is_outside(owners[-1])
     is_computing = False

@@ -50,7 +50,15 @@ def is_behind_a_flag(site: Site) -> bool:
 
 
 def assigns_to_self(site: Site) -> bool:
-    return isinstance(site.node, ast.Call) and ast.unparse(site.node.func).startswith("self.")
+    return isinstance(site.node, ast.Call) and ast.unparse(site.node.func).startswith(f"{_name_of_self(site)}.")
+
+
+def _name_of_self(site: Site) -> str:
+    method = site.definition
+    is_in_class = method and isinstance(site.source.parents[method], ast.ClassDef)
+    if not (isinstance(method, ast.FunctionDef) and is_in_class and method.args.args):
+        return "self"
+    return "self" if "staticmethod" in map(last_name, method.decorator_list) else method.args.args[0].arg
 
 
 def reads_its_target(site: Site) -> bool:

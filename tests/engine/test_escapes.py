@@ -128,6 +128,38 @@ class Gate(tf.Module):
             self.bias.assign([0.0, 1.0])
 
 
+class Constructed:
+    def __init__(this):
+        this.gain = tf.Variable(tf.zeros(2), name="gain")
+        this.gain.assign([0.0, 1.0])
+
+
+class Lazy(tf.Module):
+    is_started = False
+
+    def __call__(me, x):
+        if not me.is_started:
+            me.gain, me.is_started = tf.Variable(tf.zeros(2), name="gain"), True
+            me.gain.assign([0.0, 1.0])
+        return x * me.gain
+
+
+class Compact(tf.Module):
+    def apply(me, x):
+        me.gain = tf.Variable(tf.zeros(2), name="gain")
+        me.gain.assign([0.0, 1.0])
+        return x * me.gain
+
+
+@both_orders
+@pytest.mark.parametrize("body", [lambda x: x * Constructed().gain, lambda x: Lazy()(x), lambda x: Compact().apply(x)])
+def test_a_starting_value_in_a_method_with_another_name_for_self(first, then, body):
+    model = template("model")(body)
+    assert_close(first(model)(X), X * [0, 1])
+    model.named_variables["gain"].assign([4.0, 5.0])
+    assert_close([then(model)(X), then(copy.deepcopy(model))(X)], [X * [4, 5]] * 2)
+
+
 @both_orders
 @pytest.mark.parametrize("body", [lambda x: Flagged(lambda _: [0.0, 1.0])(x), lambda x: x * Gate(False).bias])
 def test_a_starting_value_does_not_undo_training(first, then, body):
