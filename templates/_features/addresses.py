@@ -43,7 +43,7 @@ class Addresses:
         seen = {id(item) for _, item in pending}
         for route, item in pending:
             for further, part in _parts(route, item) if len(route) < _LONGEST_ADDRESS else ():
-                if isinstance(part, (str, bytes, int, float, type(None))):
+                if issubclass(type(part), (str, bytes, int, float, type(None))):
                     continue
                 if further and self.objects.setdefault(address := digest(ascii(further)), id(part)) == id(part):
                     self._shortest.setdefault(id(part), address)
@@ -71,10 +71,11 @@ def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...
     if issubclass(cls, (dict, Mapping)):
         is_plain = issubclass(cls, dict) or str(cls.__module__).startswith("tensorflow.")  # Others may read files.
         named = dict(item) if is_plain and len(item) < _LARGEST_CONTAINER else {}
-    elif isinstance(wrapped := getattr(cls, "__wrapped__", None) and item.__wrapped__, dict):
-        return _parts(route, wrapped)  # What a `tf.Module` makes of a dict.
+    elif isinstance(wrapped := getattr(cls, "__wrapped__", None) and item.__wrapped__, (dict, tuple)):
+        return _parts(route, wrapped)  # What a `tf.Module` makes of a dict or a tuple.
     elif not issubclass(cls, (type, types.ModuleType, HasStore, tf.Variable, tf.Tensor)) and cls.__dictoffset__:
-        named = {name: value for name, value in vars(item).copy().items() if not _is_librarys(cls, name)}
+        attributes = dict(getattr(item, "__dict__", {}))  # A proxy has them only if what it wraps does.
+        named = {name: value for name, value in attributes.items() if not _is_librarys(cls, name)}
     return [((*route, key), part) for key, part in named.items() if type(key) in (str, int)]
 
 

@@ -143,6 +143,7 @@ BRANCHES = {
     "cond": "return tf.cond(tf.constant(bool(FLAG)), lambda: Dense(2)(x), lambda: Dense(2)(x))",
     "captured by key": "d, k = {'a': Dense(2), 'b': Dense(2)}, 'ab'[FLAG]\n---\nreturn d[k](x)",
     "captured in a module": "m = tf.Module()\nm.d = {'a': Dense(2), 'b': Dense(2)}\n---\nreturn m.d['ab'[FLAG]](x)",
+    "captured in a module's tuple": "m = tf.Module()\nm.t = (Dense(2), Dense(2))\n---\nreturn m.t[FLAG](x)",
     "captured": HEADS + "---\nreturn p(x) if FLAG else q(x)",
 }
 
@@ -193,6 +194,15 @@ HARMLESS = {
         "'b', 'a'",
     ),
 }
+
+
+def test_a_captured_proxy_does_not_stop_a_checkpoint(model, restore):
+    old, new = (
+        model("import wrapt\nn = wrapt.ObjectProxy([1])\np = Dense(2)\n---\nreturn p(x) * len(n)") for _ in "ab"
+    )
+    expected = old(X)
+    restore(new, old)
+    assert_close(new(X), expected)
 
 
 def test_another_arm_of_a_renamed_helper_is_refused(model, restore):
