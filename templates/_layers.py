@@ -50,7 +50,7 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
         hosting.lend(self, template)
         if not options.get("trainable", True) and template.trainable:
             template.trainable = False
-        parameters = inspect.signature(template).parameters
+        parameters = inspect.signature(template.func).parameters
         self.supports_masking = "mask" in parameters
         self._accepted = frozenset({"training", "mask"} & set(parameters))
         self._required = frozenset(

@@ -94,7 +94,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def __signature__(self) -> inspect.Signature:
         # Not `__wrapped__`: `tf.function` would call the bare function in our place.
-        return tf_tracing.signature_for(sys._getframe(2), inspect.signature(self._func))
+        return tf_tracing.signature_for(sys._getframe(2), self._func)
 
     @property
     def func(self) -> Callable[P, R]:

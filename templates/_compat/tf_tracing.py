@@ -138,8 +138,20 @@ def can_initialize_from_inputs(graph: tf.Graph) -> bool:
     return is_first_trace and not (in_xla(graph) or getattr(graph, "is_control_flow_graph", False))
 
 
-def signature_for(caller: FrameType, signature: inspect.Signature) -> inspect.Signature:
+def _without_bound_objects(function: Callable[..., Any]) -> inspect.Signature:
+    """`tf.function` treats a default as an argument. It would refuse a bound `Namespace`, and convert an array."""
+    signature = inspect.signature(function)
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    hidden = {name for name, value in bound.items() if type(value) not in (type(None), bool, int, float, str)}
+    parameters = [parameter for name, parameter in signature.parameters.items() if name not in hidden]
+    if hidden and all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+        parameters.append(inspect.Parameter("bound_", inspect.Parameter.VAR_KEYWORD))  # A call may override them.
+    return signature.replace(parameters=parameters) if hidden else signature
+
+
+def signature_for(caller: FrameType, function: Callable[..., Any]) -> inspect.Signature:
     """`getfullargspec` gives a callable object's `self` too, and TensorFlow 2.10 counts on it."""
+    signature = _without_bound_objects(function)
     if caller.f_code.co_name != "getfullargspec":
         return signature
     first = inspect.Parameter("self_" if "self" in signature.parameters else "self", inspect.Parameter.POSITIONAL_ONLY)

@@ -75,7 +75,7 @@ class Watch:
         self._call, self._token = call, object()
         try:
             self._arguments = frozenset(map(id, _arguments_of(call)))
-        except TypeError:  # `tf.nest` refuses a dict whose keys cannot be sorted.
+        except (TypeError, RecursionError):  # `tf.nest` refuses a dict whose keys cannot be sorted, and a cycle.
             self._arguments = frozenset()
         call.at_end(functools.partial(tf_ops.stop_watching, self._see), first=True)
         tf_ops.start_watching(self._see)

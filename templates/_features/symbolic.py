@@ -36,7 +36,7 @@ def _first_items(container: Any) -> Iterable[Any]:
 def call_as_layer(template: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """There is one layer for all such calls, so a model has each weight once."""
     layer = vars(template).get("_layer") or vars(template).setdefault("_layer", LAYER_MAKERS[0](template))
-    signature = inspect.signature(template)
+    signature = inspect.signature(template.func)
     bound, parameters = signature.bind(*args, **kwargs), signature.parameters
     for name in {"training", "mask"}.intersection(kwargs).difference(parameters):
         raise refusal(template.name, f"Keras passes {name} only to a function with such a parameter. Add one.")

@@ -1,5 +1,6 @@
 """Rules 7 to 10, `build`, `clone`, and bad input."""
 
+import argparse
 import copy
 import gc
 import inspect
@@ -328,6 +329,27 @@ def test_any_string_is_a_name(name, first, then):
 def test_tf_function_reads_the_signature():
     model = tf.function(template("model")(lambda x, scale=2.0: x * scale))
     assert_close([model(x=X), model(X, scale=3.0)], [2 * X, 3 * X])
+
+
+@pytest.mark.parametrize("signature", [None, [tf.TensorSpec(X.shape)]])
+def test_tf_function_leaves_bound_keywords_as_they_are(signature):
+    def body(x, flags, sizes, scale=1.0):
+        return x * tf.Variable(flags.gain) * float(sizes.sum()) * scale
+
+    model = make_template("model", body, flags=argparse.Namespace(gain=2.0), sizes=np.array([1, 2]))
+    assert_close([tf.function(model, input_signature=signature)(X), model(X)], [6 * X, 6 * X])
+    assert_close(tf.function(lambda x: model(x, sizes=np.array([4]), scale=0.5))(X), 4 * X)
+
+
+def test_tf_function_may_override_a_bound_keyword():
+    model = make_template("model", lambda x, sizes: x * len(sizes), sizes=[1, 2])
+    assert_close([tf.function(model)(X), tf.function(model)(X, sizes=[1, 2, 3])], [2 * X, 3 * X])
+
+
+def test_an_argument_that_contains_itself():
+    settings = {"gain": 2.0}
+    settings["root"] = settings
+    assert_close(template("model")(lambda x, settings: x * tf.Variable(1.0) * settings["gain"])(X, settings), 2 * X)
 
 
 def test_a_template_can_be_an_argument_of_a_function():
