@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -10,9 +10,10 @@ import tensorflow as tf
 from ._compat.tf_graphs import SCOPE
 from ._compat.tf_tracing import unconverted
 from ._engine.by_name import replay
-from ._engine.call import Call, Mode, current_call, running
+from ._engine.call import current_call, running
 from ._engine.once import keep
 from ._engine.scopes import named_scope
+from ._engine.scratch import scratching
 from ._errors import TemplateError
 
 T = TypeVar("T")
@@ -105,6 +106,8 @@ def scope(name: str) -> contextlib.AbstractContextManager[None]:
 def scratch() -> contextlib.AbstractContextManager[None]:
     """Variables made in this context start afresh on every call, and are not recorded.
 
+    A layer or optimizer from outside or from `once` keeps its weights, also if it first builds in this context.
+
     >>> @template
     ... def total(x):
     ...     with scratch():
@@ -113,13 +116,4 @@ def scratch() -> contextlib.AbstractContextManager[None]:
     >>> float(total(2.0)), float(total(2.0))
     (2.0, 2.0)
     """
-    return _scratching(current_call("scratch"))
-
-
-@contextlib.contextmanager
-def _scratching(call: Call) -> Iterator[None]:
-    before = call.switch_mode(Mode.SCRATCH)
-    try:
-        yield
-    finally:
-        call.switch_mode(before)
+    return scratching(current_call("scratch"), sys._getframe(1))

@@ -22,6 +22,7 @@ from ._features.addresses import OwnTemplate
 from ._features.children import Inner, ModuleView, children_of
 from ._features.losses import LatestLosses, regularization_terms
 from ._features.matching import LoadReport
+from ._features.stand_ins import store_in_use
 from ._features.symbolic import call_as_layer, has_keras_input
 from ._stack.sites import remember_source
 from ._state.store import HasStore, Store
@@ -127,7 +128,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def named_variables(self) -> dict[str, tf.Variable]:
         """Each variable by its path, such as "block_1/w", in order of creation."""
-        return {path: entry.value for path, entry in self._store.named().items()}
+        return {path: entry.value for path, entry in store_in_use(self._store).named().items()}
 
     @property
     def children(self) -> dict[str, Template[..., Any]]:
@@ -166,25 +167,24 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def global_variables(self) -> list[tf.Variable]:
         """The variables that are not in TF1's collection of local variables."""
-        return [entry.value for entry in self._store.named().values() if not entry.is_local]
+        return [entry.value for entry in store_in_use(self._store).named().values() if not entry.is_local]
 
     @property
     def local_variables(self) -> list[tf.Variable]:
         """The variables in TF1's collection of local variables."""
-        return [entry.value for entry in self._store.named().values() if entry.is_local]
+        return [entry.value for entry in store_in_use(self._store).named().values() if entry.is_local]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
         """The variables to give an optimizer. Those of frozen layers and children are left out."""
-        return [entry.value for entry in self._store.named().values() if self.trainable and entry.settings.trainable]
+        store = store_in_use(self._store)
+        return [entry.value for entry in store.named().values() if not store.is_frozen and entry.settings.trainable]
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
         """The global variables that are not trained, such as moving statistics."""
-        entries = self._store.named().values()
-        return [
-            entry.value for entry in entries if not ((self.trainable and entry.settings.trainable) or entry.is_local)
-        ]
+        trainable = set(map(id, self.trainable_variables))
+        return [variable for variable in self.global_variables if id(variable) not in trainable]
 
     weights = variables
     trainable_weights = trainable_variables
@@ -193,10 +193,13 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def losses(self) -> list[tf.Tensor]:
         """One term for each regularized variable, then those that layers added in the latest call."""
-        return regularization_terms(self._store) + self._store.part(LatestLosses).terms()
+        store = store_in_use(self._store)
+        return regularization_terms(store) + store.part(LatestLosses).terms()
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """Makes the variables by tracing, without running anything. Takes tensors or `tf.TensorSpec`s.
+
+        A compiled template then has one graph for all inputs that fit the specs.
 
         >>> @template
         ... def scale(x):
@@ -241,7 +244,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         *,
         prefix: str | None = None,
         strict: bool = True,
-        rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+        rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
     ) -> LoadReport:
         """Gives the variables saved values: now, or as the first call makes them.
 
@@ -250,7 +253,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
             prefix: The scope or object in the source. It is needed only if several fit.
             strict: Whether to refuse values that do not match in full. Otherwise the report lists them.
             rename: A mapping from a key in the source, or its leading folders, to ours. Or a function from key to
-                path, which returns None to skip a key.
+                path. In either, None skips a key.
 
         Returns:
             A report with the lists `loaded`, `missing`, `mismatched` and `unused`. If the template is not built, its

@@ -20,9 +20,10 @@ from .._state.store import Store
 from . import regularizers
 from .call import Call, Mode
 from .checks import check_fits, check_marks, check_new, loop_refusal
-from .creation import create_scratch, make, shape_and_dtype
+from .creation import make, shape_and_dtype
 from .numbering import outermost, plain_prefix
 from .recording import note_functions
+from .scratch import is_fresh, make_fresh
 from .turns import Turns, is_in_tensor_loop
 from .warm_start import WarmStart
 
@@ -122,8 +123,8 @@ class NamedRequests(tf_scopes.VariableTable):
     def single_variable(self, reuse: Any, options: dict[str, Any]) -> Any:
         call, store, frame = self._call, self._call.store, sys._getframe(1)
         name, shape, initializer = options["name"], options["shape"], options.get("initializer")
-        if call.mode is Mode.SCRATCH:
-            return _construct(lambda _, **settings: create_scratch(settings), options)
+        if call.mode is Mode.SCRATCH and is_fresh(call, frame):
+            return _construct(lambda _, **settings: make_fresh(call, settings), options)
         if call.frame and not call.is_first:  # It may be about to make a variable, or be a copy's first call.
             call.part(WarmStart)
         entry = store.by_name.get(name)

@@ -12,10 +12,11 @@ from .._state.entries import Spec, VariableEntry
 from . import caches
 from .call import Call, Mode
 from .checks import check_fits
-from .creation import create_scratch, make, outside_traces, shape_and_dtype, traced_shape_and_dtype
+from .creation import make, outside_traces, shape_and_dtype, traced_shape_and_dtype
 from .identity import Request
 from .initial_values import shapes_behind
 from .recording import find_again, hand_to_layer, new_entry, note_functions, record
+from .scratch import is_fresh, make_fresh
 from .temporaries import Suspect, check_learning_rate, check_not_a_metric
 from .writes import watch_writes
 
@@ -24,8 +25,8 @@ _SCRATCH = Mode.SCRATCH
 
 def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     """The variable creator of a running call."""
-    if call.mode is _SCRATCH:
-        return create_scratch(options)
+    if call.mode is _SCRATCH and is_fresh(call, sys._getframe(1)):
+        return make_fresh(call, options)
     if options.get("collections") and _is_a_later_calls_metric(call, options["collections"]):
         return next_creator(**options)
     request = Request(call, options.get("name"), sys._getframe(2))

@@ -8,14 +8,16 @@ looks along that way alone.
 import collections
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._errors import TemplateError
+from .._errors import TemplateError, refusal
 from .._stack import births, idioms
 from .._stack.owners import has_folder, kind_of
 from .._stack.reach import Reach
+from .._stack.sites import Site
 from .._state.entries import Entry
+from .._state.store import Store
 from .call import Call, Plugin
 from .identity import Request
 
@@ -26,8 +28,8 @@ _LRU_CACHE = type(functools.cache(len))
 class _Holding:
     """Where the function keeps one thing that it made."""
 
-    def __init__(self, target: Any, roots: list[Any]) -> None:
-        self.target, self.roots = weakref.ref(target), roots
+    def __init__(self, target: Any, roots: list[Any], sites: list[Site]) -> None:
+        self.target, self.roots, self.sites = weakref.ref(target), roots, sites
         self.way: set[int] = set()  # The ids of the objects that lead to it. Empty if nothing holds it.
 
     def locate(self, reach: Reach) -> None:
@@ -40,6 +42,10 @@ class _Holding:
         steps = zip([None, *way], way, way[1:], strict=False)
         self._siblings = {(id(item), type(inner)) for outer, item, inner in steps if _is_container(outer, item)}
         self.roots = []  # Last, since this tells other threads that the rest is set.
+
+    @property
+    def is_a_cache(self) -> bool:
+        return bool(self.way) and (self.fills_itself or any(map(idioms.is_cache_miss, self.sites)))
 
     def references(self, call: Call, roots: list[Any], target: Any) -> int:
         """How many references to `target` there are on the way, beside it, and in objects that the call has made."""
@@ -93,7 +99,8 @@ def watch(request: Request, entry: Entry, value: Any) -> None:
     unlocated = outermost.part(_Unlocated)
     if not unlocated:
         outermost.at_end(functools.partial(_locate, unlocated))
-    unlocated.append(holding := _Holding(_target(request, value), _roots(request)))
+    holding = _Holding(_target(request, value), _roots(request), [step.site for step in request.stack.steps])
+    unlocated.append(holding)
     entry.set_holding(holding)
 
 
@@ -104,6 +111,21 @@ def _locate(holdings: list[_Holding]) -> None:
     for holding in holdings:
         holding.locate(reach)
     holdings.clear()
+
+
+def cached_in(store: Store) -> Iterator[tuple[Entry, Any]]:
+    """The variables whose function will not ask for them again, each with what its cache holds."""
+    for _, entry in store.variables():
+        if (holding := entry.holding) and holding.is_a_cache and (target := holding.target()) is not None:
+            yield entry, target
+
+
+def sharing_refusal(store: Store, entry: Entry, noun: str) -> TemplateError:
+    return refusal(
+        store.name,
+        f"a {noun} would share {entry.path!r}, which {entry.where} has put in a cache of the function's. "
+        "In place of the cache, write once(lambda: ..., name=key).",
+    )
 
 
 def check(request: Request, entry: Entry, value: Any) -> None:

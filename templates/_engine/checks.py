@@ -84,7 +84,8 @@ def check_new(call: Call, what: str, where: str, is_named: bool, clash: str | No
         f"{what} at {where} is new: the first call did not make it. That call recorded:"
         f"{''.join(recorded) or ' nothing'}\n"
         "Make it in the first call (build(...) traces both sides of a tf.cond), "
-        "or name it and pass allow_new=True to the template."
+        "or name it and pass allow_new=True to the template. If it is one of those, reached through other calls or in "
+        "another turn of a loop, write once(lambda: ..., name) for it."
     )
 
 

@@ -124,7 +124,7 @@ class Request(Asker):
             return
         self.outside = [owner for owner in self.owners if call.is_outside(owner)]
         self._label()
-        self._turns = Turns(call, self.stack, self._step_that_calls_the_layer(), self.is_named)
+        self._turns = self._read_turns()
         repetitions = passes.repetitions(call.store, self.stack, self._turns.found)
         labels = tuple(label.text for label in self.labels)
         place = Place(tuple(self.stack.sites), self.folder, self.name, labels, bool(self.outside))
@@ -146,6 +146,9 @@ class Request(Asker):
         passes.add((place, keepers))
         # An optimizer asks again only for the slots of other variables.
         self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
+
+    def _read_turns(self) -> Turns:
+        return Turns(self.call, self.stack, self._step_that_calls_the_layer(), self.is_named)
 
     def _go_by_construction(self, repetitions: list[Repetition]) -> None:
         layers = [label.owner for label in self.labels]
@@ -207,3 +210,8 @@ class Request(Asker):
 
     def find(self) -> Any:
         return self.call.store.by_place.get(self.key)
+
+    def find_by_scope(self) -> Any:
+        """See `Turns.find_by_scope`."""
+        is_possible = self.folder and self.key.place.turns and not self.call.is_first
+        return self._read_turns().find_by_scope(self.key, self.call.store.by_place) if is_possible else None

@@ -12,7 +12,7 @@ from .._state.entries import Key, Place
 from .._state.store import Store
 from .call import Call
 from .checks import loop_refusal
-from .turns import ARM, count_pass, is_in_tensor_loop
+from .turns import ARM, Turns, count_pass, is_in_tensor_loop
 
 
 class _Chosen(dict[Key, int]):
@@ -44,6 +44,8 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
     if turns and is_doubtful and (call.is_first or base.removeprefix(store.scope.prefix) in store.paths):
         turns.check_count(key)
     number = store.scope_numbers.get(key)
+    if number is None and key.place.turns and not call.is_first:
+        number = Turns(call, stack).find_by_scope(key, store.scope_numbers)
     if number is None:
         store.paths.note_numbered(base.removeprefix(store.scope.prefix))
         chosen = call.part(_Chosen)

@@ -1,6 +1,7 @@
 """Enters what a request has made in the store, and settles who keeps it (rules 5, 6, 9)."""
 
 import functools
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from .._compat import keras_layers
 from .._compat.roles import Role
 from .._stack.frames import Mark
+from .._stack.owners import kind_of
 from .._stack.reach import Reach
 from .._state.entries import Entry, Key, VariableEntry
 from .._state.store import Store
@@ -21,12 +23,12 @@ class _Holdings(dict[int, Reach]):
 
 
 def find_again(request: Request) -> Any:
-    """The entry that a plugin has for a request that the store does not know, if one has."""
+    """The entry that a plugin or a scope has for a request that the store does not know, if one has."""
     call = request.call
     for plugin in call.plugins:
         if entry := plugin.unrecorded(call, request.key, _base_path(request, False), request.frame):
             return call.store.record(request.key, entry)
-    return None
+    return call.store.record(request.key, entry) if (entry := request.find_by_scope()) else None
 
 
 def new_entry(request: Request, trainable: bool) -> VariableEntry:
@@ -38,10 +40,31 @@ def new_entry(request: Request, trainable: bool) -> VariableEntry:
     is_listed = call.is_first or is_kept or not request.outside
     is_listed = is_listed or call.store.paths.next_free(_base_path(request, False)) in call.store.waiting
     path = path_for(request) if is_listed else ""
+    former = _other_path_of_slot(request, path)
+    if former and former in call.store.waiting and path not in call.store.waiting and former not in call.store.members:
+        path, former = call.store.paths.take(former), path
     folders = tuple(call.folder_of(label.owner) or "" for label in request.labels)
-    entry = VariableEntry(where=where, path=path, folders=folders, is_kept=is_kept, making_call=call)
+    entry = VariableEntry(
+        where=where, path=path, former_path=former, folders=folders, is_kept=is_kept, making_call=call
+    )
     call.at_end(entry.end_making)
     return entry
+
+
+def _other_path_of_slot(request: Request, path: str) -> str:
+    """A slot is named after its variable, and so after the scope that the variable's template was first called in."""
+    store, name = request.call.store, request.name or ""
+    if not (path.endswith(name) and any(kind_of(owner) == "optimizer" for owner in request.owners)):
+        return ""
+    for child, _ in store.live_children():
+        if child.has_scope and not child.is_inner:
+            outer, whole = (re.sub(r"_\d+(?=/)", "", each.scope.prefix) for each in (store, child))
+            other = whole.removeprefix(outer) if whole.startswith(outer) else outer + whole
+            for slash in "/_":
+                before, found, after = f"/{name}".partition("/" + whole.replace("/", slash))
+                if found:
+                    return path.removesuffix(name) + f"{before}/{other.replace('/', slash)}{after}"[1:]
+    return ""
 
 
 def path_for(asker: Asker, folder: str | None = None) -> str:

@@ -76,6 +76,8 @@ class Scope(tf_scopes.ScopeBase):
             )  # fmt: skip
         asked = None if getter else (type(shape), shape, self.dtype if dtype is None else dtype, type(initializer))
         requests = NamedRequests(call or self._visit(), self, asked, None if call else tf.compat.v1.AUTO_REUSE)
+        if isinstance(initializer, str):  # TensorFlow would take the name for a constant of the wrong dtype.
+            initializer = tf.keras.initializers.get(initializer)
         return super().get_variable(
             requests, name, shape, dtype, initializer, regularizer, reuse, trainable, collections, caching_device,
             partitioner, validate_shape, use_resource, custom_getter, constraint, synchronization, aggregation,

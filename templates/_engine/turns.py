@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Hashable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from .._compat.roles import Role, arm_of
 from .._stack.frames import Stack, Step, new_tuple
@@ -25,6 +25,8 @@ from .._stack.syntax import (
 from .._state.entries import Key, Place
 from .call import Call
 from .passes import Repetition
+
+T = TypeVar("T")
 
 ARM = "arm"
 # What stands for the name of a variable, a construction and a `once` object that have none.
@@ -57,11 +59,14 @@ class Turns:
 
     is_doubtful = False  # Whether it goes by count through a loop that may skip a turn.
     _may_skip_equal_turns = False
+    # For each list in which a turn is known by its position: its length, and the item if that is an integer.
+    _lists: tuple[tuple[int, int | None], ...] = ()
     _choices: tuple[tuple[int, bool], ...] = ()  # Indices of turns with several candidates, and whether they may skip.
 
     def __init__(self, call: Call, stack: Stack, layer_step: int | None = None, is_named: bool = False) -> None:
         self._call, self._stack, self._is_named = call, stack, is_named
         self.found: list[tuple[int, Any]] = []
+        self._loops: dict[int, Loop] = {}  # By the index of their turns.
         self._read(set() if layer_step is None else _loops_that_share_a_layer(stack, layer_step))
 
     def _read(self, ignored: set[Loop]) -> None:
@@ -79,13 +84,14 @@ class Turns:
                 if loop not in ignored:
                     may_skip = bool(guards or loop.guards or loop.is_filtered or listed)
                     if self._read_loop(loop, frame, depth, may_skip, [*guards, *loop.guards]):
-                        has_turn = True
+                        has_turn, self._loops[len(self.found) - 1] = True, loop
                     else:
                         has_count, self.is_doubtful = True, self.is_doubtful or may_skip or not loop.stops_early
             guards += site.guards
         self.found += arms[listed:]
         # What else repeats a place is out of sight, as in `map`, or is a list that has one number twice.
         self.is_doubtful |= not has_count and (not has_turn or self._may_skip_equal_turns)
+        self.is_doubtful |= bool(self._lists)
 
     def _read_loop(self, loop: Loop, frame: FrameType, depth: int, may_skip: bool, guards: list[ast.AST]) -> bool:
         turn = loop.turn(frame)
@@ -101,6 +107,9 @@ class Turns:
                 f"turns look alike, so it cannot tell which were meant. {_ADVICE}"
             )
         self._may_skip_equal_turns |= may_skip
+        number = loop.enumerated_number(frame) if type(turn) is int else None
+        if number is not None or (turn is None and positions):
+            self._lists += ((length, number),) if (length := loop.length_of_list(frame)) else ()
         if turn is None and positions:
             if len(positions) > 1:
                 self._choices += ((len(self.found), may_skip),)
@@ -113,6 +122,19 @@ class Turns:
     def _named_by_scopes(self) -> set[Loop]:
         sites = tuple(step.site for step in self._stack.steps)
         return _loops_that_name_a_scope(sites) if self._call.frame and self._call.scope.folder else set()
+
+    def find_by_scope(self, key: Key, recorded: dict[Key, T]) -> T | None:
+        """The one thing that this line has made in this scope, if a loop has now put that scope in another turn."""
+        named = {index for index, loop in self._loops.items() if loop in self._named_by_scopes}
+
+        def masked(key: Key) -> Key:
+            turns = tuple(None if index in named else turn for index, turn in enumerate(key.place.turns))
+            return key._replace(place=key.place._replace(turns=turns))
+
+        near = (old for old in (list(recorded) if named else ()) if old.place.folder == key.place.folder)
+        alike = [old for old in near if masked(old) == masked(key)]
+        is_clear = len({recorded[old] for old in alike}) == 1 and not any(o.place in self._call.passes for o in alike)
+        return recorded[alike[0]] if is_clear else None
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -136,6 +158,8 @@ class Turns:
         call, store, (place, count, _) = self._call, self._call.store, key
         if any(mark.role is Role.FUNCTION for mark in self._stack.marks) or not isinstance(count, int):
             return
+        for depth, (length, number) in enumerate(self._lists):
+            self._check_list(place._replace(turns=(*place.turns, count, depth)), length, number)
         first = store.by_place.get(Key(place, 0))
         is_being_made = first.making_call is not None if first else place not in store.skippable
         if call.is_first or is_being_made:
@@ -143,6 +167,22 @@ class Turns:
                 store.note_skippable(place, count + 1)
         elif count or place in store.skippable:
             self._expect(place, count + 1, store.skippable.get(place, 1))
+
+    def _check_list(self, place: Place, length: int, number: int | None) -> None:
+        """A position says which item is meant only if the list is as long as before, or has the same number there."""
+        call, first_length = self._call, self._first(place, "length", length)
+        is_same_item = number is not None and abs(number) == self._first(place, "item", abs(number))
+        if length != first_length and not is_same_item:
+            raise call.refuse(
+                f"{call.where(sys._getframe())} is in a loop over {first_length} items that it knows by position, and "
+                f"this call has {length}, so it cannot tell which were meant. {_ADVICE}"
+            )
+
+    def _first(self, place: Place, what: str, value: int) -> int:
+        store, place = self._call.store, place._replace(turns=(*place.turns, what))
+        if place not in store.skippable:
+            store.note_skippable(place, value)
+        return store.skippable[place]
 
     def _expect(self, place: Place | Hashable, passed: int, expected: int) -> None:
         counts = self._call.part(_Passed)

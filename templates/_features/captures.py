@@ -44,6 +44,9 @@ class Captures:
             self._note(cls, items)
         self.traced.pop(id(getattr(function, "func", function)), None)
 
+    def __contains__(self, item: object) -> bool:
+        return item in self._reach
+
     def _note(self, cls: type, items: list[Any]) -> None:
         by_id = ((id(item), item) for item in items)
         if cls is FunctionType:

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from .._compat import tf_tracing
+from .._engine import caches
 from .._engine.call import Call
 from .._engine.children import store_for
 from .._errors import refusal
@@ -89,6 +90,7 @@ class Cloned(StandIns):
         """Refuses at once what the original's own calls have shown. The clone's calls show the rest."""
         if self.shares:
             return
+        self._refuse_caches(original)
         for store in original.family():
             for entry in store.members.copy().values():
                 if entry.keeper and id(keeper := entry.keeper()) in self.captures.layers:
@@ -100,8 +102,16 @@ class Cloned(StandIns):
             if shared := [child for child in children if child in captured]:
                 raise refusal(original.name, _undecided(shared[0].name))
 
+    def _refuse_caches(self, store: Store) -> None:
+        for entry, cached in caches.cached_in(store):
+            if cached in self.captures:
+                raise caches.sharing_refusal(store, entry, "clone")
+
     def succeeded(self, call: Call) -> None:
         """Without `share`, refuses if a captured template has turned out to have variables."""
+        if call.is_first and not (self.shares or call.parent) and any(caches.cached_in(call.store)):
+            self.captures = Captures(self.function)
+            self._refuse_caches(call.store)
         if self._share is None and not (call.parent and self in call.parent.plugins):
             for twin in list(self._twins.values()):
                 if twin._store is not call.store and any(twin._store.variables()):

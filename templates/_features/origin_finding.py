@@ -10,6 +10,7 @@ import linecache
 import re
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ import tensorflow as tf
 from .._compat import keras_layers
 from .._stack import sites
 from .._stack.source import Source, parse
+from .._stack.syntax import bindings_in, function_around, last_name
 from .._state.entries import Entry, Key, ObjectEntry, VariableEntry
 from .._state.store import ChildEntry, HasStore, Store
 from .addresses import Addresses
@@ -102,7 +104,7 @@ class Survey:
         }
 
     def _survey(self, store: Store, prefix: str, outer: Found, visited: set[int]) -> None:
-        members, keys = store.members.copy(), _keys_by_value(store)
+        members, keys = store.members.copy(), _keys_by_value(store, self._picks_its_layer)
         folders = {folder for path in members for folder in _folders(path)}
         bases = {folder: _base(store, folder) for folder in folders}
         sizes = collections.Counter(bases.values())
@@ -174,6 +176,11 @@ class Survey:
         spots = (self._spot(module, name, home) for module, name in calls)
         return Found(0, where, tuple(filter(None, spots)), tuple(turns), key.keepers)
 
+    def _picks_its_layer(self, key: Key) -> bool:
+        """As in `heads[task](x)`, or `head(x)` after `head = a if flag else b`."""
+        callees = ((source, node.func) for source, node in self._at(key, "").spots if isinstance(node, ast.Call))
+        return any(_is_picked(source, callee) for source, callee in callees)
+
     def _spot(self, module: str, name: str, home: str) -> Spot | None:
         """None for a call in another package, whose text is not the model's, and for one without source."""
         if (module, name) not in self._spots or id(name) in _sites:
@@ -235,6 +242,14 @@ class Survey:
 _sites: weakref.WeakValueDictionary[int | str, sites.Site] = weakref.WeakValueDictionary()
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_picked(source: Source, callee: ast.AST) -> bool:
+    function = function_around(source, callee)
+    values = bindings_in(function).get(callee.id, []) if function and isinstance(callee, ast.Name) else [callee]
+    is_got = (isinstance(value, ast.Call) and last_name(value.func) == "get" for value in values)
+    return len(values) > 1 or any(is_got) or any(isinstance(value, (ast.Subscript, ast.IfExp)) for value in values)
+
+
 def _folders(path: str) -> list[str]:
     return list(itertools.accumulate(path.split("/"), "{}/{}".format))
 
@@ -252,7 +267,7 @@ def _value_of(entry: Any) -> Any:
     return entry.store() if isinstance(entry, ChildEntry) else entry.value
 
 
-def _keys_by_value(store: Store) -> dict[int, Key]:
+def _keys_by_value(store: Store, picks_its_layer: Callable[[Key], bool]) -> dict[int, Key]:
     """By the id of a variable, of a `once` object, or of a child's store."""
     keys: dict[int, Key] = {}
     by_place = store.by_place.copy()
@@ -263,7 +278,7 @@ def _keys_by_value(store: Store) -> dict[int, Key]:
         lines[key.place.sites, key.place.labels].add(made.place.sites)
     for key, entry in by_place.items():
         value = _value_of(entry)
-        if key in constructed and len(lines[key.place.sites, key.place.labels]) > 1:
+        if key in constructed and (len(lines[key.place.sites, key.place.labels]) > 1 or picks_its_layer(key)):
             key = constructed[key]
         keys.setdefault(id(value._store if issubclass(type(value), HasStore) else value), key)
     return keys

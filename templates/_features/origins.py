@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from .._engine.call import Call, Plugin
 from .._errors import listing, refusal
 from .._stack.syntax import function_around, guards_of
 from .._state.store import Store
@@ -33,11 +34,30 @@ _MOVED = "has changed places with another"
 
 def describe(store: Store) -> Origins:
     """The origins of a template's automatically named variables, with its children's."""
-    return {
+    found = {
         path: [_FORMAT, automatic, [",".join(step) for step in steps], list(turns), address, age]
         for path, (automatic, steps, turns, address, age) in Survey(store).origins.items()
         if not is_seed(path)
     }
+    return found | store.part(Unpickled).saved
+
+
+class Unpickled(Plugin):
+    """The origins that a pickle came with. They hold until a call has found that the code still agrees with them."""
+
+    def __init__(self, store: Store) -> None:
+        self.saved: Origins = {}
+
+    def expect(self, store: Store, saved: Origins) -> None:
+        # A pickle has its captured objects themselves, so their addresses and ages say nothing.
+        self.saved = {path: data for path, data in saved.items() if not any(data[-2:])}
+        if self.saved:
+            store.attach(self)
+
+    def start(self, call: Call) -> None:
+        check(call.store, self.saved, "<the unpickled template, into a template of the new code>")
+        self.saved = {}
+        call.store.detach(self)
 
 
 def as_name(origins: Origins) -> str:
@@ -218,6 +238,7 @@ _LIKENESSES: list[Callable[[Origin], Hashable]] = [
     lambda origin: origin.address and (origin.address, origin.steps[-1:]),
     lambda origin: origin.age,
     _by("target", "context", "text", "branch"),
+    lambda origin: origin.address,
     _by("target", "callee"),
     _by("callee", "context"),
     _by("target"),
@@ -261,7 +282,9 @@ def _rivals(spot: Spot, step: Step, saved: Step) -> Iterator[Spot]:
     own = function_around(source, spot.node)
     for node in twins.keys() - {spot.node}:
         function = function_around(source, node)
-        if function is not own or guards_of(source, node, function) or guards_of(source, spot.node, own):
+        # A layer that is constructed on every run may still be the one that is not called.
+        is_there = twins[node] == saved
+        if is_there or function is not own or guards_of(source, node, function) or guards_of(source, spot.node, own):
             yield Spot(source, node)
 
 

@@ -5,11 +5,14 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat import keras_layers
+from .._engine import caches
 from .._errors import refusal
+from .._stack.owners import kind_of
 from .._stack.reach import Reach, owned_by
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import ChildEntry, InnerEntry, Store
 from .idle import refuse_to_lose
+from .placing import is_librarys
 
 _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
 
@@ -22,6 +25,9 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         )
     refuse_to_lose(store, "copy")
     store.catch_up()
+    for entry, cached in caches.cached_in(store):
+        if cached not in owned and cached in reachable:
+            raise caches.sharing_refusal(store, entry, "copy")
     by_name, by_place = store.by_name.copy(), store.by_place.copy()
     made = (entry for entry in by_place.values() if isinstance(entry, InnerEntry) and not entry.is_kept)
     inner = {entry.value: number for number, entry in enumerate(made)}
@@ -36,6 +42,8 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
     in_keras: dict[int, Any] = {}
     copied = {id(item): item for item in [*owned.everything(), *owned_by(store).everything()]}
     for keeper in copied.values():
+        if kind_of(keeper) == "optimizer":
+            _refuse_if_started(store, keeper)
         if keras_layers.kind_of(type(keeper)) in ("layer", "optimizer"):
             for index, variable in enumerate(keras_layers.variables_of(keeper)):
                 in_keras.setdefault(id(variable), (keeper, index))
@@ -52,7 +60,7 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "entries": [_entry_state(entry, store, in_keras, inner) for entry in entries],
         "by_name": {name: numbers[entry] for name, entry in by_name.items() if entry in numbers},
         "by_place": [
-            {**_key_data(key), "keepers": [], "entry": numbers[entry]}
+            {**_key_data(key), "keepers": [], "entry": numbers[entry], "constructed": _construction_data(store, key)}
             for key, entry in keyed
             if isinstance(entry, ObjectEntry) or not entry.is_kept
         ]
@@ -66,6 +74,17 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "skippable": [{"place": _place_data(place), "count": count} for place, count in store.skippable.items()],
         "scope_numbers": [{**_key_data(key), "number": number} for key, number in store.scope_numbers.items()],
     }
+
+
+def _refuse_if_started(store: Store, optimizer: Any) -> None:
+    """An optimizer knows its slots by the identity of each variable, so its copy would start them afresh."""
+    held = owned_by(optimizer)
+    if any(entry.is_kept and not entry.value.trainable and entry.value in held for _, entry in store.variables()):
+        raise refusal(
+            store.name,
+            f"a copy of its {type(optimizer).__name__} would lose its state. Write twin = template.clone(share=False) "
+            "and twin.load(template), or save it with tf.train.Checkpoint.",
+        )
 
 
 def _store_of(entry: Entry) -> Any:
@@ -89,6 +108,12 @@ def _place_data(place: Place) -> dict[str, Any]:
 
 def _key_data(key: Key) -> dict[str, Any]:
     return {"place": _place_data(key.place), "count": key.passes}
+
+
+def _construction_data(store: Store, key: Key) -> dict[str, Any] | None:
+    """Where a weight's layer was constructed, unless that depends on another package's text."""
+    made_at = store.construction_of(key)
+    return _key_data(made_at) if made_at and not any(map(is_librarys, made_at.place.sites[::2])) else None
 
 
 def _may_ask_again(key: Key, entry: Entry, copied: dict[int, Any]) -> bool:

@@ -95,7 +95,7 @@ class Placing(Plugin):
             old, entry = known.get(id(variable), (None, None))
             if id(variable) in self._given or getattr(entry, "asked", None) is not None:
                 continue
-            if is_clear or _is_librarys(site[0] if site else "") or (old and old.place.sites[:2] == site):
+            if is_clear or is_librarys(site[0] if site else "") or (old and old.place.sites[:2] == site):
                 self._given[id(variable)] = variable
                 if old:
                     return self._move(call, old)
@@ -134,11 +134,11 @@ def _what(place: Place) -> Hashable:
 
 def _users_sites(place: Place, own_package: str) -> tuple[str, ...]:
     calls = zip(place.sites[::2], place.sites[1::2], strict=True)
-    own = (call for call in calls if call[0].partition(".")[0] == own_package or not _is_librarys(call[0]))
+    own = (call for call in calls if call[0].partition(".")[0] == own_package or not is_librarys(call[0]))
     return tuple(part for call in own for part in call)
 
 
-def _is_librarys(module: str) -> bool:
+def is_librarys(module: str) -> bool:
     """By its package, since a new version may not have the module."""
     package = module.partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""

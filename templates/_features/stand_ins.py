@@ -255,6 +255,16 @@ def stand_ins_of(store: Store) -> StandIns | None:
     return next((plugin for plugin in store.plugins if isinstance(plugin, StandIns)), None)
 
 
+def store_in_use(store: Store) -> Store:
+    """The store whose variables the running code means: a copy's function means its own child, once that is built."""
+    for plugin, _ in _askers() if running.call else ():
+        if store in plugin.own:
+            break
+        if (original := plugin.captures.templates.get(store)) and (stand_in := plugin.replacement(original)).built:
+            return stand_in._store
+    return store
+
+
 def _calls() -> Iterator[Call]:
     call = running.call
     while call:

@@ -37,7 +37,9 @@ def fill(store: Store, state: dict[str, Any], version: int, is_same_code: bool) 
     script = None if is_same_code else sys.modules["__main__"].__name__
     for saved in state["by_place"]:
         entry, keepers = entries[saved["entry"]], tuple(saved["keepers"])
-        store.record(Key(_place_from(saved["place"], script), saved["count"], tuple(map(id, keepers))), entry)
+        store.record(key := Key(_place_from(saved["place"], script), saved["count"], tuple(map(id, keepers))), entry)
+        if made_at := saved.get("constructed"):
+            store.note_copied_construction(key, Key(_place_from(made_at["place"], script), made_at["count"]))
         if keepers:
             entry.set_kept(True, pinned=keepers)
     for saved in state["skippable"]:

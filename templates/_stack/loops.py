@@ -4,7 +4,7 @@ import ast
 import enum
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -46,15 +46,25 @@ def value_of(node: ast.AST | str, frame: FrameType) -> Any:
 
 
 def _plain(value: Any) -> Hashable:
-    """A string, an integer or a tuple of them as it goes into a key. None for anything else."""
+    """A string, an integer, a tuple of them or a record's name, as it goes into a key. None for anything else."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, (str, bytes)):
         return value[:]
     if isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         return int(value)
+    if type(name := _name_of_record(value)) is str:
+        return name
     parts = tuple(map(_plain, value)) if type(value) is tuple and len(value) < 9 else (None,)
     return None if None in parts else parts
+
+
+def _name_of_record(value: Any) -> object:
+    """For plain data. The name of a layer or a tensor may come from a counter."""
+    cls = type(value)
+    if cls is SimpleNamespace or hasattr(cls, "__dataclass_fields__") or issubclass(cls, tuple):
+        return None if issubclass(cls, tf.Module) else getattr(value, "name", None)
+    return value.get("name") if cls is dict else None
 
 
 class Loop:
@@ -160,6 +170,16 @@ class Loop:
             return ()
         current = value_of(self._names[0], frame)
         return tuple(position for position, item in pairs if item is current and position is not None)
+
+    def length_of_list(self, frame: FrameType) -> int:
+        """0 if it loops over no list or tuple."""
+        items = self._items and value_of(self._items, frame)
+        return len(items) if isinstance(items, (list, tuple)) else 0
+
+    def enumerated_number(self, frame: FrameType) -> int | None:
+        """The item of `enumerate`, if it is an integer. That may be a size, or else say which variable is meant."""
+        item = self._index and len(self._names) == 1 and _plain(value_of(self._names[0], frame))
+        return item if type(item) is int else None
 
     def is_over_tensors(self, frame: FrameType) -> bool:
         """Whether the number of turns is a tensor's, so that a trace would have a single turn."""

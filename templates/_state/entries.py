@@ -110,7 +110,7 @@ class VariableEntry(Entry):
     is_trained: bool | None = None  # For an inline layer's weight: whether any call has had it trainable.
     is_frozen: bool = False  # Whether its template is.
     freezings: int = 0  # How often that flag has been set.
-    former_path: str = ""  # Its path in older files, if that had a number which meant nothing.
+    former_path: str = ""  # The path that some files have for it, which differs by something that means nothing.
     came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.

@@ -84,9 +84,11 @@ class Store(Opaque):
         self.retired: list[str] = []  # Paths under which an older checkpoint has weights that they gave up.
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.skippable: dict[Place, int] = {}  # Places with several variables that go by count alone, and how many.
+        # What shows a skipped turn: how many variables go by count at a place, or how long a loop's list was.
+        self.skippable: dict[Place, int] = {}
         self._weight_keys: dict[Hashable, Key] = {}  # The keys of weights, by where their layers were constructed.
         self._constructed: dict[Key, Hashable] = {}  # The same, the other way round.
+        self._copied: dict[Key, Key] = {}  # For a copy: where the original constructed the layer of each weight.
         self.scope_numbers: dict[Key, int] = {}  # The number of each scope that has a `default_name`.
 
         self.paths = Paths()  # The paths in use.
@@ -147,7 +149,9 @@ class Store(Opaque):
     def use_former_paths(self, is_saved: Callable[[str], bool]) -> None:
         """Gives each variable its former path, if a source has it under that."""
         for path, entry in self.members.copy().items():
-            if isinstance(entry, VariableEntry) and entry.former_path not in ("", path) and is_saved(entry.former_path):
+            if not isinstance(entry, VariableEntry) or not entry.former_path or entry.former_path in self.members:
+                continue
+            if is_saved(entry.former_path):
                 entry.set_path(self.paths.take(entry.former_path))
                 self.members = {other.path: other for other in self.members.values()}
                 self.note_retired([path] if entry.is_kept else [])
@@ -161,7 +165,8 @@ class Store(Opaque):
     def key_of_weight(self, construction: Hashable, key: Key) -> Key:
         """The key that a weight had when its layer was first constructed there. `key` may be another layer's."""
         if (known := self._weight_keys.get(construction)) is None or known not in self.by_place:
-            if self._constructed.get(key, construction) != construction and key in self.by_place:
+            is_anothers = self._copied.get(key) not in (None, _innermost(construction))
+            if (is_anothers or self._constructed.get(key, construction) != construction) and key in self.by_place:
                 key = key._replace(place=key.place._replace(turns=(*key.place.turns, construction)))
             self._weight_keys.pop(self._constructed.get(key), None)
             self._weight_keys[construction], self._constructed[key] = key, construction
@@ -170,8 +175,10 @@ class Store(Opaque):
 
     def construction_of(self, key: Key) -> Key | None:
         """Where the innermost unnamed layer of a weight was constructed, if that is known."""
-        construction: Any = self._constructed.get(key)
-        return construction and Key(Place(*construction[0][-1][:-1]), construction[0][-1][-1])
+        return _innermost(construction) if (construction := self._constructed.get(key)) else self._copied.get(key)
+
+    def note_copied_construction(self, key: Key, made_at: Key) -> None:
+        self._copied[key] = made_at
 
     def remember_scope_numbers(self, numbers: dict[Key, int]) -> None:
         self.scope_numbers.update(numbers)
@@ -335,3 +342,8 @@ def _forget_child(parent: weakref.ref[Store], key: int, _: object) -> None:
     if (store := parent()) and (entry := store.children.pop(key, None)):
         store.members.pop(entry.path, None)
         store.paths.release(entry.path)
+
+
+def _innermost(construction: Any) -> Key:
+    *place, passes = construction[0][-1]
+    return Key(Place(*place), passes)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, both_modes, both_orders, eagerly, keras
+from support import assert_close, both_modes, both_orders, eagerly, keras, v1
 
-from templates import TemplateError, make_template, once, scratch, template
+from templates import TemplateError, get_variable, make_template, once, scratch, template
 
 A, B = tf.constant([1.0, 2.0]), tf.constant([5.0, 7.0])
 FROM_ARGUMENTS = "starts from the call's arguments"
@@ -202,3 +202,49 @@ def test_scratch_starts_afresh_on_each_run_of_one_graph(body):
     graph = tf.function(model)
     assert_close([graph(A), graph(B), model(A), graph(A)], [body(x) for x in (A, B, A, A)])
     assert model.variables == []
+
+
+def ones():
+    return keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+
+
+class Lazy(tf.Module):
+    w = None
+
+    def __call__(self, x):
+        if self.w is None:
+            self.w = tf.Variable(tf.ones([2, 1]))
+        return tf.Variable(x) @ self.w
+
+
+@both_orders
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("make", [ones, Lazy, lambda: keras.Sequential([ones()])])
+def test_a_lasting_layer_that_builds_under_scratch(first, then, make, is_captured):
+    captured = make()
+
+    @template
+    def model(x):
+        with scratch():
+            return (captured if is_captured else once(make))(tf.Variable(x[None]) + 0)[0, 0]
+
+    assert_close((graph := first(model))(A), 3)
+    (kernel,) = model.variables
+    kernel.assign([[2.0], [2.0]])
+    assert_close([graph(B), then(model)(A)], [24, 6])
+
+
+@pytest.mark.parametrize("mode", [eagerly, tf.function])
+def test_the_slots_of_a_lasting_optimizer_are_as_fresh_as_their_variables(mode):
+    optimizer = v1.train.MomentumOptimizer(1.0, 0.5)
+
+    @template
+    def model():
+        kept = get_variable("w", initializer=0.0)
+        with scratch():
+            fresh = tf.Variable(0.0)
+            optimizer.apply_gradients([(tf.constant(1.0), kept), (tf.constant(1.0), fresh)])
+        return kept + 0, fresh + 0
+
+    step = mode(model)
+    assert_close([step(), step()], [[-1, -1], [-2.5, -1]])

@@ -1,12 +1,15 @@
 """Rule 3: the turns of a Python loop, and the arms of a branch, each keep their own variables."""
 
+import collections
+import dataclasses
 import functools
+import types
 
 import pytest
 import tensorflow as tf
 from support import assert_close, both_modes, both_orders, keras, v1
 
-from templates import TemplateError, get_variable, make_template, once, template
+from templates import TemplateError, get_variable, make_template, once, scope, template
 
 X = tf.ones([1, 1])
 START = {"a": 2.0, "b": 3.0, "c": 5.0}
@@ -178,3 +181,79 @@ def test_a_generator_helper_that_is_used_twice(first, then):
         return left + [value for value in pair(7.0)]
 
     assert_close([first(model)(True), then(model)(False)], [2, 3, 7, 8, 7, 8])
+
+
+@both_orders
+@pytest.mark.parametrize("make", [variable, layer, kept, scoped])
+def test_a_shorter_list_of_objects_under_a_test(first, then, make):
+    def head(start):
+        if start is None:
+            return 0.0
+        return make(start)
+
+    model = template("model")(lambda starts: [head(start) for start in starts])
+    assert_close([first(model)([2.0, 3.0]), then(model)([None, 3.0])], [[2, 3], [0, 3]])
+    with pytest.raises(TemplateError, match="cannot tell which were meant"):
+        then(model)([3.0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+
+
+@both_orders
+@pytest.mark.parametrize("record", [Task, dict, types.SimpleNamespace, collections.namedtuple("Row", "name")])
+def test_records_are_known_by_their_names(first, then, record):
+    @template
+    def model(names):
+        tasks = [record(name=name) for name in names]
+        return [variable(START[task["name"] if record is dict else task.name]) for task in tasks]
+
+    assert_close([*first(model)("abc"), *then(model)("cba"), *model("b")], [2, 3, 5, 5, 3, 2, 3])
+
+
+@both_orders
+def test_enumerate_over_integers(first, then):
+    model = template("model")(lambda ids: [variable(10.0**id_) for _, id_ in enumerate(ids)])
+    assert_close([*first(model)([0, 1, 2]), *then(model)([0, 1])], [1, 10, 100, 1, 10])
+    with pytest.raises(TemplateError, match="cannot tell which were meant"):
+        then(model)([2])
+
+
+def experts_by_enumerate(make, ids):
+    found = []
+    for _, id_ in enumerate(ids):
+        with scope(f"expert_{id_}"):
+            found.append(make(10.0**id_))
+    return found
+
+
+def experts_by_index(make, ids):
+    found = []
+    for i in range(len(ids)):
+        with scope(f"expert_{ids[i]}"):
+            found.append(make(10.0 ** ids[i]))
+    return found
+
+
+@both_orders
+@every_kind
+@pytest.mark.parametrize("body", [experts_by_enumerate, experts_by_index])
+def test_a_scope_for_each_turn_counts_before_the_index(first, then, make, body):
+    model = template("model")(lambda ids: body(make, ids))
+    assert_close(first(model)([0, 1, 2]), [1, 10, 100])
+    for each in model.variables:
+        each.assign(2 * each)
+    assert_close([*then(model)([2]), *model([1, 0]), *then(model)([2, 1, 0])], [200, 20, 2, 200, 20, 2])
+
+
+def test_a_scope_around_a_loop_does_not_stand_for_its_turns():
+    @template
+    def model(start):
+        with scope("net"):
+            return [variable(2.0) for _ in range(start, start + 1)] + [variable(3.0) for i in range(start, start + 1)]
+
+    model(0)
+    with pytest.raises(TemplateError, match="is new"):
+        model(1)

@@ -117,6 +117,9 @@ def test_a_pickle_after_the_code_has_moved_or_changed(tmp_path):
     load = "import pickle; model = pickle.load(open('p', 'rb')); b = model(False); print(model(True), b)"
     assert python("-B", "-c", load, cwd=tmp_path) == expected
     file.write_text(MODULE.format(before="", comment="", shape="1"))
+    with pytest.raises(AssertionError, match="stood for other variables"):
+        python("-B", "-c", load, cwd=tmp_path)
+    file.write_text(MODULE.format(before="", comment="", shape="").replace("False)", "False, shape=[])"))
     with pytest.raises(AssertionError, match="the code that made it has changed"):
         python("-B", "-c", load, cwd=tmp_path)
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import functools
 import gc
 import pickle
 
@@ -238,3 +239,49 @@ def test_a_template_that_is_reached_by_a_hidden_way_is_not_shared_unasked():
     with pytest.raises(TemplateError, match="cannot be followed"):
         net.clone(share=False)()
     assert net.clone(share=True)() is net()
+
+
+def cached_by_lru():
+    return functools.cache(lambda: tf.Variable(1.0, name="w"))
+
+
+def cached_in_a_dict():
+    cache = {}
+
+    def get():
+        if "w" not in cache:
+            cache["w"] = tf.Variable(1.0, name="w")
+        return cache["w"]
+
+    return get
+
+
+@both_ways
+@pytest.mark.parametrize("cached", [cached_by_lru, cached_in_a_dict])
+def test_a_cached_variable_is_not_shared(duplicate, cached):
+    model = calling(cached())
+    model()
+    with pytest.raises(TemplateError, match=r"would share 'w'.*once\(lambda"):
+        duplicate(model)
+    with pytest.raises(TemplateError, match="would share 'w'"):
+        calling(cached()).clone()()
+    model = calling(lambda: once(lambda: tf.Variable(1.0), "w") * 1)
+    model()
+    assert_apart(model, duplicate(model))
+
+
+@both_ways
+@both_modes
+def test_a_copy_trains_its_own_child(duplicate, mode):
+    child = template("child")(one)
+
+    @template
+    def step():
+        value = child()
+        for variable in child.trainable_variables:
+            variable.assign_add(1.0)
+        return value
+
+    step.build()
+    twin = duplicate(step)
+    assert [float(mode(twin)()) for _ in range(3)] == [1, 2, 3] and float(child()) == 1

@@ -224,3 +224,42 @@ def test_a_load_takes_the_place_of_a_refused_restore(tmp_path):
         model()
     model.load({"w": tf.ones(3)})
     assert_close(model(), tf.ones(3))
+
+
+def training_step(is_net_built):
+    net = template("net")(lambda x: keras.layers.Dense(1, kernel_initializer="ones")(x))
+
+    @template
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(net(x) ** 2)
+        weights = net.trainable_variables
+        once(lambda: keras.optimizers.Adam(0.3), "adam").apply_gradients(zip(tape.gradient(loss, weights), weights))
+        return loss
+
+    if is_net_built:
+        net.build(tf.ones([1, 2]))
+    return step
+
+
+@pytest.mark.parametrize("was_built", [False, True])
+@pytest.mark.parametrize("is_step_built", [False, True])
+@pytest.mark.parametrize("by_load", [False, True])
+def test_slots_resume_wherever_the_net_was_first_called(tmp_path, was_built, is_step_built, by_load):
+    saved, resumed, x = training_step(was_built), training_step(not was_built), tf.ones([1, 2])
+    saved(x), saved(x)
+    if is_step_built:
+        resumed(x)
+    status = resumed.load(saved) if by_load else restore(resumed, saved, tmp_path)
+    assert_close([resumed(x) for _ in range(3)], [saved(x) for _ in range(3)])
+    assert not status.missing if by_load else status.assert_consumed()
+
+
+def test_an_optimizer_is_not_copied_without_its_state():
+    step, x = training_step(False), tf.ones([1, 2])
+    step(x), step(x)
+    with pytest.raises(TemplateError, match=r"Adam would lose its state.*clone\(share=False\)"):
+        copy.deepcopy(step)
+    twin = step.clone(share=False)
+    twin.load(step)
+    assert_close([twin(x) for _ in range(3)], [step(x) for _ in range(3)])

@@ -6,6 +6,7 @@ import itertools
 import json
 import pickle
 import re
+import sys
 import textwrap
 
 import numpy as np
@@ -98,6 +99,7 @@ SWAPS = {
         "last = 'ab'",
         "last = 'ba'",
     ),
+    "captured templates in one expression": edited(CHILDREN + "---\nreturn p(x) - q(x)", "p(x) - q(x)", "-q(x) + p(x)"),
     "a dict of templates": edited(
         "d = {k: make_template('head', scale) for k in 'ab'}\n---\nreturn {k: h(x) for k, h in d.items()}",
         "'ab'",
@@ -144,6 +146,9 @@ BRANCHES = {
     "captured by key": "d, k = {'a': Dense(2), 'b': Dense(2)}, 'ab'[FLAG]\n---\nreturn d[k](x)",
     "captured in a module": "m = tf.Module()\nm.d = {'a': Dense(2), 'b': Dense(2)}\n---\nreturn m.d['ab'[FLAG]](x)",
     "captured in a module's tuple": "m = tf.Module()\nm.t = (Dense(2), Dense(2))\n---\nreturn m.t[FLAG](x)",
+    "picked from a dict": "d = {'a': Dense(2), 'b': Dense(2)}\nreturn d['ab'[FLAG]](x)",
+    "picked from a list": "heads = [Dense(2) for _ in range(2)]\nhead = heads[FLAG]\nreturn head(x)",
+    "picked by a test": "p = Dense(2)\nq = Dense(2)\nreturn (p if FLAG else q)(x)",
     "captured": HEADS + "---\nreturn p(x) if FLAG else q(x)",
 }
 
@@ -291,3 +296,48 @@ def test_layers_that_change_places_in_a_sequential(model, restore):
     assert_close(edited.variables, old.variables)
     with pytest.raises(TemplateError, match="'sequential/dense': 'sequential/dense_1'"):
         restore(swapped, old), swapped(X)
+
+
+@pytest.fixture
+def reopened(tmp_path, monkeypatch):
+    """Pickles the template of one text after a call, and opens it with another. Gives both templates."""
+
+    def imported_as_edited(text):
+        above, _, body = text.rpartition("---\n")
+        source = f"{HEADER}{above}@template\ndef net(x):\n{textwrap.indent(body, '    ')}\n"
+        (folder := tmp_path / str(next(_numbers))).mkdir()
+        monkeypatch.setitem(sys.modules, "edited", module := imported(folder / "edited.py", source))
+        return module.net
+
+    def reopen(before, after):
+        (old := imported_as_edited(before))(X)
+        data = pickle.dumps(old)
+        imported_as_edited(after)
+        return old, pickle.loads(data)
+
+    return reopen
+
+
+@pytest.mark.parametrize("name", ["a dict display", "one statement"])
+def test_a_pickle_refuses_a_swap_and_the_advice_settles_it(model, reopened, name):
+    old, opened = reopened(*SWAPS[name])
+    for doubtful in (opened, copy.deepcopy(opened), pickle.loads(pickle.dumps(opened))):
+        with pytest.raises(TemplateError, match="has changed places") as error:
+            doubtful(X)
+    new = model(SWAPS[name][1])
+    new.load(opened, rename=advice_in(error)[0])
+    assert_close(tf.nest.flatten(new(X)), tf.nest.flatten(old(X)))
+
+
+@pytest.mark.parametrize("name", ["picked from a dict", "picked from a list", "picked by a test"])
+def test_a_pickle_knows_which_layer_was_picked(reopened, name):
+    old, opened = reopened(*[f"FLAG = 1\n---\n{BRANCHES[name]}"] * 2)
+    assert_close(opened(X), old(X))
+    with pytest.raises(TemplateError):
+        reopened(*(f"FLAG = {flag}\n---\n{BRANCHES[name]}" for flag in (1, 0)))[1](X)
+
+
+@pytest.mark.parametrize("text", [before for before, _ in (*SWAPS.values(), *HARMLESS.values()) if "---" not in before])
+def test_a_pickle_of_unchanged_code_opens(reopened, text):
+    old, opened = reopened(text, "# Moved.\n---\n" + text)
+    assert_close(tf.nest.flatten(opened(X)), tf.nest.flatten(old(X)))

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 
 import pytest
 import tensorflow as tf
@@ -136,7 +135,12 @@ def test_outside_a_template():
         scope("block")
 
 
-BLOCKS = [SimpleNamespace(name=name, start=start) for name, start in zip("abc", (2.0, 3.0, 5.0))]
+class Block:
+    def __init__(self, name, start):
+        self.name, self.start = name, start
+
+
+BLOCKS = [Block(name, start) for name, start in zip("abc", (2.0, 3.0, 5.0))]
 
 
 def in_scope(make, name, start):
@@ -168,7 +172,7 @@ def at_random(make, blocks):
 def test_it_tells_turns_apart(first, then, body, make):
     model = template(body)
     assert_close(first(model)(make, BLOCKS), [2, 3, 5])
-    others = [SimpleNamespace(name=name, start=1.0) for name in "ca"]
+    others = [Block(name, 1.0) for name in "ca"]
     assert_close(then(model)(make, others), [5, 2])
 
 

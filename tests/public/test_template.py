@@ -411,3 +411,9 @@ def test_a_template_without_variables_works_in_any_graph():
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             assert session.run(double(tf.constant(2.0))) == 4
     assert float(double(tf.constant(3.0))) == 6
+
+
+@pytest.mark.parametrize("dtype", [tf.int32, tf.bool, tf.float64])
+def test_an_initializers_name_with_any_dtype(dtype):
+    model = template("model")(lambda: get_variable("n", [], dtype, "zeros", trainable=False))
+    assert model() is model() and (model().dtype, float(model().numpy())) == (dtype, 0)
