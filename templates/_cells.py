@@ -26,7 +26,8 @@ from ._template import Template, check_arguments
 def wrap_cell(cell: Any, name: str | None = None, *, state_size: Any = None, output_size: Any = None) -> Cell:
     """A template around a Keras, TF1 or Sonnet cell, or a function `(inputs, state) -> (output, state)`.
 
-    A function needs `state_size` if something asks it for its sizes or its initial state.
+    A function needs `state_size` if something asks it for its sizes or its initial state, and `output_size` if that is
+    not the size of its first state. `name` is the template's, and by default the cell's.
 
     >>> cell = wrap_cell(tf.keras.layers.GRUCell(4))
     >>> output, state = cell(tf.ones([2, 3]), cell.get_initial_state(batch_size=2))

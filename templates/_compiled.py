@@ -44,6 +44,11 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         trace_once(functools.partial(run, self, self._func, plugin=KeepsLosses()), args, kwargs)
         self._store.part(Specs).add(self._func, (args, kwargs))
 
+    def summary(self, /, *args: Any, **kwargs: Any) -> str:
+        """As for any template. Arrays have the dtypes that they would have in a call."""
+        converted, named = self._graphs.converted((args, kwargs))
+        return super().summary(*converted, **named)
+
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if has_keras_input(args) or (kwargs and has_keras_input(kwargs.values())):
             return call_as_layer(self, args, kwargs)
@@ -83,7 +88,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         outputs = self._graphs.call((graph_key(self._store), inherited), device, args, kwargs)
         if outputs is not None:
             return self._result(outputs)
-        result = run(self, self._func, *self._without_graphs(*_without_masks(self._graphs.converted((args, kwargs)))))
+        result = run(self, self._func, *self._without_graphs(*_without_masks((args, kwargs))))
         return _without_masks(_with_tensors(result, (np.ndarray, int, float, str, tf.Variable)))
 
     def _repeat(self, call: repeats.TracedCall) -> Any:
@@ -101,7 +106,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
             return args, kwargs
         if not self._store.built:
             self.build(*args, **kwargs)
-        return _with_tensors((args, kwargs), np.ndarray)
+        return _with_tensors(self._graphs.converted((args, kwargs)), np.ndarray)
 
 
 class JitCompiled(Compiled[P, R]):

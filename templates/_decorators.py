@@ -46,8 +46,10 @@ def template(
 ) -> Template[P, R] | _Decorator:
     """Makes a function or a method create its variables once, and reuse them on every later call.
 
-    Write `@template` or `@template("name", ...)`. A method gets one template for each instance. If the first call
-    fails, the template stays unbuilt. A later call that does not fit the first raises `TemplateError`.
+    Write `@template` or `@template("name", ...)`. A method, whose first parameter must be named `self`, gets one
+    template for each instance. A variable is known by its name if it comes from `get_variable`, and otherwise by the
+    calls and loop turns that lead to it. If the first call fails, the template stays unbuilt. A later call that does
+    not fit the first raises `TemplateError`.
 
     Args:
         name: The template's name; by default the function's.

@@ -24,6 +24,9 @@ for _class in (Template, Compiled, JitCompiled, Cell):
 def as_layer(template: Template[..., Any]) -> Any:
     """A Keras layer that calls a template, and has its variables as weights.
 
+    It passes `training` and `mask` on if the function has those parameters. To save the model, register the function
+    with `keras.utils.register_keras_serializable`.
+
     >>> @template
     ... def scale(x):
     ...     return x * get_variable("gain", x.shape[-1:])
@@ -42,6 +45,8 @@ symbolic.LAYER_MAKERS.append(as_layer)
 @_register
 class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ignore[name-defined]
     """What `as_layer` returns."""
+
+    keeps_steps = True  # Whether the latest output has the steps of its input's mask.
 
     def __init__(self, template: Template[..., Any], **options: Any) -> None:
         # The function sees its inputs as they are, as it does outside Keras.
@@ -87,7 +92,13 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
             is_given = any(leaf is not None for leaf in tf.nest.flatten(value))
             if name in (self._accepted if is_given else self._required):
                 kwargs[name] = value
-        return self.template(inputs, *args, **kwargs)
+        outputs = self.template(inputs, *args, **kwargs)
+        if kwargs.get("mask") is not None:
+            self.keeps_steps = _has_steps_of(tf.nest.flatten(mask)[0], tf.nest.flatten(outputs)[0])
+        return outputs
+
+    def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
+        return mask if self.supports_masking and self.keeps_steps else None
 
     def get_config(self) -> dict[str, Any]:
         # With the id, layers that share a template still do when they are loaded.
@@ -96,4 +107,16 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> TemplateLayer:
-        return cls(**{**config, "template": keras.utils.deserialize_keras_object(config["template"])})
+        saved = config["template"]
+        # Keras 2 reads an .h5 file by class names alone.
+        saved = {**saved, "class_name": saved.get("registered_name") or saved["class_name"]}
+        return cls(**{**config, "template": keras.utils.deserialize_keras_object(saved)})
+
+
+def _has_steps_of(mask: Any, output: Any) -> bool:
+    """False for an output that has been pooled over the steps of a mask, or has another number of them."""
+    steps, shape = (tf.TensorShape(getattr(each, "shape", None)) for each in (mask, output))
+    if not (steps and shape):
+        return True
+    pairs = zip(shape.as_list()[1:], steps.as_list()[1:], strict=False)
+    return shape.rank >= steps.rank and all(size in (None, count) for size, count in pairs)

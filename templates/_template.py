@@ -149,7 +149,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        freezing.set_trainable(self._store, bool(trainable))
+        freezing.set_by_user(self._store, self._func, bool(trainable))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":  # `tf.Module` skips a value that it has already, but a child's flag may differ.

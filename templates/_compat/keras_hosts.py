@@ -1,7 +1,9 @@
 """Giving a Keras layer weights that it did not make, and that it looks up each time it is asked for them."""
 
 import functools
+import itertools
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -91,7 +93,7 @@ class LiveWeights:
 
     @_trainable.setter
     def _trainable(self, trainable: bool) -> None:
-        if "link" in vars(self):
+        if "link" in vars(self) and not (trainable and _is_reviving()):
             self.link.set_trainable(bool(trainable))
 
     @property
@@ -119,8 +121,14 @@ class AroundTemplate:
 
     @_trainable.setter
     def _trainable(self, trainable: bool) -> None:
-        if "template" in vars(self):
+        if "template" in vars(self) and not (trainable and _is_reviving()):
             self.template.trainable = trainable
+
+
+def _is_reviving() -> bool:
+    """Keras 2 sets the flag again as it loads a SavedModel, which would overwrite those of the template's children."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code.co_name == "_revive_layer_or_model_from_config" for frame, _ in frames)
 
 
 def add_sublayer(host: Any, layer: Any, template: Any) -> None:

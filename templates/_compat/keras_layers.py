@@ -209,8 +209,11 @@ def suspend_training(layer: Any) -> Callable[[], None] | None:
     """Freezes a layer's behaviour, such as batch normalization's, but not its variables. Returns the undo."""
     if not layer.trainable:
         return None
-    vars(layer)["_trainable"] = False
-    return lambda: vars(layer).update(_trainable=True)
+    frozen = {"_trainable": False}
+    if getattr(layer, "_USE_V2_BEHAVIOR", None) is False:  # TF1's batch normalization would use the batch's statistics.
+        frozen["_USE_V2_BEHAVIOR"] = True
+    vars(layer).update(frozen)
+    return lambda: vars(layer).update({name: not value for name, value in frozen.items()})
 
 
 def valid_name(text: str) -> str:

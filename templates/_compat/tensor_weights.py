@@ -9,8 +9,16 @@ import tensorflow as tf
 def for_add_weight(add_weight: FrameType, value: Any, variable: tf.Variable) -> Any:
     """It reads the name of a regularized weight, and under mixed precision it wraps the weight."""
     layer, regularizer = add_weight.f_locals["self"], add_weight.f_locals["regularizer"]
-    is_enough = isinstance(value, tf.Variable) or (regularizer is None and layer.compute_dtype == layer.dtype)
-    return value if is_enough else _TensorWeight(value, variable)
+    return value if regularizer is None and layer.compute_dtype == layer.dtype else as_variable(value, variable)
+
+
+def is_for_a_tf1_cell(methods: list[FrameType]) -> bool:
+    """Such a cell reads whether each variable of the cells in it is trainable."""
+    return any(method.f_code.co_name == "_rnn_get_variable" for method in methods)
+
+
+def as_variable(value: Any, replaced: tf.Variable) -> Any:
+    return value if isinstance(value, tf.Variable) else _TensorWeight(value, replaced)
 
 
 class _TensorWeight(tf.Variable):

@@ -6,6 +6,7 @@ a default initializer. That is a third of the layer's time, and none of it chang
 
 import functools
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -90,3 +91,12 @@ def _add_plain_weight(
         if hasattr(store := graph_store(), "add_regularizer"):
             store.add_regularizer(variable, regularizer)
     return variable
+
+
+def is_slim_updating_statistics(frame: FrameType | None) -> bool:
+    """Whether slim's batch normalization asks for a variable in training mode, other than through a layer."""
+    while frame and frame.f_code.co_name not in ("build", "run"):
+        if str(frame.f_globals.get("__name__")).startswith("tf_slim.") and frame.f_code.co_name.endswith("batch_norm"):
+            return frame.f_locals["is_training"] is not False
+        frame = frame.f_back
+    return False

@@ -159,7 +159,8 @@ class NamedRequests(tf_scopes.VariableTable):
         call = self._call
         owners = owners_in(follow(frame, call.frame)[1], call.instance) if call.frame else []
         if owners and keras_layers.kind_of(type(owners[-1])) and call.mode is not Mode.KEEP:
-            return owners[-1] if call.is_outside(owners[-1]) else None
+            # One that a parent makes on each call keeps nothing for the next.
+            return owners[-1] if call.is_outside(owners[-1]) and not call.is_made_by_a_parent(owners[-1]) else None
         return None
 
     def _record(self, reuse: Any, layer: Any, options: dict[str, Any], frame: FrameType) -> VariableEntry:

@@ -231,6 +231,8 @@ def _trackables(entry: Entry) -> dict[str, Any]:
         return {entry.path: entry.template() or child.part(Node)} if (child := entry.store()) else {}
     assert isinstance(entry, (VariableEntry, ObjectEntry))
     value = entry.value
+    if isinstance(value, tf.compat.v1.train.Optimizer) and value.get_slot_names():
+        return {}  # Its slots have paths of their own, and TensorFlow refuses to save one in two ways.
     if isinstance(entry, VariableEntry) or (
         tf_checkpoints.is_trackable(value) and not keras_layers.kind_of(type(value))
     ):

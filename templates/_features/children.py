@@ -7,6 +7,7 @@ from typing import Any
 
 from .._compat import tf_checkpoints, tf_tracing
 from .._errors import refusal
+from .._stack.owners import has_folder
 from .._state.entries import VariableEntry
 from .._state.store import ChildEntry, Store
 
@@ -21,10 +22,12 @@ class Inner:
         self._refuse = functools.partial(_refuse_call, store.name)
         self._function: Callable[..., Any] = self._refuse
         self._template: Any = None
+        self.is_a_layer = False  # Whether its function is a Keras layer or cell, or a Sonnet module.
 
     def note_function(self, function: Callable[..., Any]) -> None:
         """Keeps the latest, unless that would keep the tensors or objects of one of the parent's calls."""
         if function is not self._function:
+            self.is_a_layer = has_folder(function)
             try:
                 self._function = _detached(function, 4)
             except ValueError:  # Also for a name that has not been bound yet.

@@ -1,15 +1,20 @@
 """`Template.trainable`, and what a frozen layer means for weights that outlive it."""
 
+import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_hosts, keras_layers
-from .._engine.call import LAYER_HOOKS, Call, Plugin
+from .._compat import keras_hosts, keras_layers, v1_layers
+from .._engine.call import LAYER_HOOKS, Call, Plugin, running
+from .._errors import refusal
 from .._state.entries import VariableEntry
+from .._state.published import withhold
 from .._state.store import Store
+from .children import Inner
+from .idle import is_seed
 
 
 def set_trainable(store: Store, trainable: bool) -> None:
@@ -24,6 +29,25 @@ def set_trainable(store: Store, trainable: bool) -> None:
                 member.detach(plugin)
     for layer in _layers(family):
         layer.trainable = trainable
+    withhold([member.published for member in family], not trainable)
+
+
+def set_by_user(store: Store, function: Any, trainable: bool) -> None:
+    """A cell or layer that a parent makes on each call has its weights in that parent, beyond the child's flag."""
+    if store.is_inner and store.part(Inner).is_a_layer and all(is_seed(path) for path, _ in store.variables()):
+        if running.call and keras_layers.is_layer(function):
+            function.trainable = trainable
+        elif not trainable:
+            raise _weights_are_the_parents(store)
+    set_trainable(store, trainable)
+
+
+def _weights_are_the_parents(store: Store) -> Exception:
+    return refusal(
+        store.name,
+        "its parent makes its cell or layer on each call, and so has the weights. To freeze them, keep this template "
+        "with once, as in once(lambda: wrap_cell(GRUCell(4), 'cell')).",
+    )
 
 
 def set_own_flag(store: Store, trainable: bool) -> None:
@@ -104,6 +128,15 @@ class _Frozen(Plugin):
             self._reached.add(call.store)
             set_trainable(call.store, False)
 
+    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        is_statistic = entry.path.endswith("moving_mean") and call.store is self._store()
+        if is_statistic and v1_layers.is_slim_updating_statistics(sys._getframe()):
+            raise call.refuse(
+                f"it is frozen, but slim's batch_norm at {entry.where} would update {entry.path!r}. "
+                "Pass is_training=False to it while the template is frozen."
+            )
+        return value
+
     def layer_called(self, call: Call, layer: Any) -> None:
         def suspend() -> None:
             if undo := keras_layers.suspend_training(layer):
@@ -115,6 +148,8 @@ class _Frozen(Plugin):
 
     def succeeded(self, call: Call) -> None:
         if call.store is self._store():
+            if call.is_first:
+                withhold([call.store.published], True)
             new, self._objects = call.store.objects[self._objects :], len(call.store.objects)
             for layer in (layer for entry in new for layer in entry.layers):
                 layer.trainable = False

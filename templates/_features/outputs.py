@@ -103,7 +103,7 @@ def _matching(store: Store, pattern: str, paths: Collection[str], enclosed: dict
         f"with_outputs({pattern!r}) matches no child, layer or exposed value of this call. "
         + (f"The nearest paths are:{nearest}\n" if nearest else "It has none. ")
         + "A pattern must match a whole path, and `*` stands for any text. What runs inside an inner tf.function or "
-        "in another thread is not seen.",
+        "in another thread is not seen. For the result of a plain function, such as slim's, write expose(value, name).",
     )
 
 

@@ -49,6 +49,8 @@ class Values(Plugin):
                     "replacement for good. Put tf.function around the template instead."
                 )
         value = self._values[id(entry.value)]
+        if tensor_weights.is_for_a_tf1_cell(stack.methods):
+            return tensor_weights.as_variable(value, entry.value)
         if stack.marks and stack.marks[0].role is Role.ADD_WEIGHT:
             return tensor_weights.for_add_weight(stack.marks[0].frame, value, entry.value)
         return value

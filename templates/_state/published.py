@@ -1,6 +1,7 @@
 """Puts variables where TF1 code looks for them, and takes them out again."""
 
 import collections
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
@@ -11,7 +12,7 @@ import tensorflow as tf
 from .._compat import tf_graphs, tf_stores
 
 _Additions = dict[int, list[tuple[list[Any], Any]]]
-_GLOBAL_STEP = tf.compat.v1.GraphKeys.GLOBAL_STEP
+_GLOBAL_STEP, _TRAINABLE = tf.compat.v1.GraphKeys.GLOBAL_STEP, tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES
 # A template is freed in whichever thread collects it, and its items must go without taking another's along.
 _editing = threading.RLock()
 
@@ -59,6 +60,8 @@ class Published:
         self._additions: _Additions = collections.defaultdict(list)
         self._steps: _Additions = collections.defaultdict(list)  # The process's global step outlives the template.
         self._names: dict[int, list[tuple[MutableMapping[str, Any], str]]] = collections.defaultdict(list)
+        self._trainable: _Additions = {}  # Those of the additions that are in a collection of trainable variables.
+        self._is_withheld = False
         self._finalizer: object = None
 
     def add_name(self, variable: tf.Variable, table: MutableMapping[str, Any], name: str, value: Any) -> None:
@@ -67,13 +70,23 @@ class Published:
 
     def add_variable(self, variable: tf.Variable, keys: Iterable[str] | None, eagerly_too: bool) -> None:
         keys = [tf.compat.v1.GraphKeys.GLOBAL_VARIABLES] if keys is None else list(keys)
-        keys += [tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES] if variable.trainable else []
+        keys += [_TRAINABLE] if variable.trainable else []
         for key in dict.fromkeys(keys):
             if not tf_graphs.is_eager_outside_functions():
                 # TensorFlow has added it already.
                 self._additions[id(variable)] += [(items, variable) for items in _collections(key)]
             elif eagerly_too:
                 self._add(variable, key, variable)
+        if variable.trainable and (eagerly_too or not tf_graphs.is_eager_outside_functions()):
+            self._trainable[id(variable)] = [(items, variable) for items in _collections(_TRAINABLE)]
+
+    def withhold(self, is_frozen: bool) -> _Additions:
+        """Puts back its trainable variables if it is not frozen. If it is, returns those to take out."""
+        was_withheld, self._is_withheld = self._is_withheld, is_frozen
+        with _editing:
+            for items, variable in itertools.chain(*self._trainable.values()) if was_withheld and not is_frozen else ():
+                items.append(variable)
+        return self._trainable if is_frozen else {}
 
     def add_loss(self, variable: tf.Variable, term: Any) -> None:
         self._add(variable, tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES, term)
@@ -92,11 +105,16 @@ class Published:
 
     def keep_only(self, variables: list[Any]) -> None:
         kept = set(map(id, variables))
-        for additions in (self._additions, self._steps):
+        for additions in (self._additions, self._steps, self._trainable):
             _remove({key: additions.pop(key) for key in additions.keys() - kept})
         for key in self._names.keys() - kept:
             for table, name in self._names.pop(key):
                 table.pop(name, None)
+
+
+def withhold(templates: list[Published], is_frozen: bool) -> None:
+    """Keeps frozen variables out of `trainable_variables()`, which is what TF1's `minimize` trains."""
+    _remove({key: pairs for published in templates for key, pairs in published.withhold(is_frozen).items()})
 
 
 def _collections(key: str) -> list[list[Any]]:

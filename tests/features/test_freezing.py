@@ -335,3 +335,54 @@ def test_quantizing_later_or_in_the_factory(tmp_path):
     for each in (model, other):
         assert sorted(variable.dtype.name for variable in each.variables) == ["float32", "float32", "int8"]
         assert len(each.trainable_variables) == len(layer.trainable_weights)
+
+
+@needs_v1_layers
+@both_modes
+def test_tf1_batch_normalization_uses_its_statistics(mode):
+    model = template("model")(lambda x, training: v1.layers.batch_normalization(x, training=training))
+    expected = model(X, False)
+    model.trainable = False
+    assert_close([mode(model)(X, True), model(X, False)], [expected] * 2)
+    model.trainable = True
+    assert_close(tf.reduce_mean(mode(model)(X, True), 0), np.zeros(3))
+
+
+@pytest.mark.skipif(TF_VERSION >= (2, 13), reason="slim's batch_norm imports names that later versions have moved")
+@both_modes
+def test_slims_batch_normalization_must_be_told(mode):
+    slim = pytest.importorskip("tf_slim")
+    model = template("model")(lambda x, training: slim.batch_norm(x, is_training=training, updates_collections=None))
+    expected = model(X, False)
+    model.trainable = False
+    with pytest.raises(TemplateError, match="Pass is_training=False"):
+        mode(model)(X, True)
+    assert_close(mode(model)(X, False), expected)
+
+
+@pytest.mark.parametrize("is_frozen_first", [False, True])
+def test_minimize_in_a_v1_graph_leaves_frozen_variables(is_frozen_first):
+    with tf.Graph().as_default(), v1.Session() as session:
+        body = make_template("body", lambda: v1.get_variable("w", initializer=1.0))
+        body.trainable = not is_frozen_first
+        weights = [body(), v1.get_variable("head", initializer=1.0)]
+        steps = []
+        for trainable in (False, True):
+            if trainable != body.trainable:
+                body.trainable = trainable
+            steps.append(v1.train.GradientDescentOptimizer(0.25).minimize(weights[0] + weights[1]))
+        session.run(v1.global_variables_initializer())
+        assert [(session.run(step), session.run(weights))[1] for step in steps] == [[1, 0.75], [0.75, 0.5]]
+        assert len(v1.trainable_variables()) == 2
+
+
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 does not load SavedModels")
+@pytest.mark.parametrize("file", ["model", "model.h5"])
+def test_keras_2_files_keep_a_childs_flag(tmp_path, file):
+    net = template(tuned)
+    model = keras.Sequential([keras.Input([3]), as_layer(net)])
+    net.children["trunk"].trainable = False
+    model.save(str(tmp_path / file))
+    loaded = keras.models.load_model(str(tmp_path / file))
+    assert_close(loaded(X), model(X))
+    assert len(loaded.trainable_weights) == len(model.trainable_weights) == 2

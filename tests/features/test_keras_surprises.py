@@ -365,3 +365,31 @@ def test_a_checkpoint_of_a_layer_has_the_template_that_it_captures(is_called, tm
         restored(X)
     assert_close(restored(X), saved(X))
     status.assert_consumed()
+
+
+class Doubling(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.supports_masking = True
+
+    def call(self, inputs, mask=None):
+        return 2 * inputs
+
+
+@pytest.mark.parametrize("steps", [3, None])
+@pytest.mark.parametrize("make", [lambda: layers.GRU(2), layers.GlobalAveragePooling1D, Doubling])
+def test_a_mask_goes_only_with_an_output_that_has_its_steps(make, steps):
+    ids = np.int32([[1, 2, 0], [3, 0, 0], [1, 2, 3]])
+    plain, ours = (
+        keras.Sequential([keras.Input([steps], dtype="int32"), layers.Embedding(4, 5, mask_zero=True), last])
+        for last in (make(), as_layer(template("last")(lambda h, mask=None: make()(h, mask=mask) + 0)))
+    )
+    ours.set_weights(plain.get_weights())
+    targets = np.ones(plain(ids).shape, "float32")
+    assert_close(fitted(ours, ids, targets), fitted(plain, ids, targets))
+
+
+def test_a_mask_goes_with_a_score_for_each_step():
+    scores = as_layer(template("scores")(lambda h, mask=None: tf.reduce_sum(h, -1)))
+    model = keras.Sequential([layers.Embedding(4, 5, mask_zero=True), scores, layers.Softmax()])
+    assert_close(model(np.int32([[1, 1, 0]])), np.float32([[0.5, 0.5, 0]]))

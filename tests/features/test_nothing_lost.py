@@ -263,3 +263,19 @@ def test_an_optimizer_is_not_copied_without_its_state():
     twin = step.clone(share=False)
     twin.load(step)
     assert_close([twin(x) for _ in range(3)], [step(x) for _ in range(3)])
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_tf1_optimizer_from_once_resumes(tmp_path, is_built):
+    def step():
+        w = get_variable("w", initializer=1.0)
+        once(lambda: v1.train.AdamOptimizer(0.3), "adam").apply_gradients([(w * w, w)])
+        return w + 0
+
+    saved, resumed = template(step), template(step)
+    saved(), saved()
+    if is_built:
+        resumed()
+    status = restore(resumed, saved, tmp_path)
+    assert_close([resumed() for _ in range(3)], [saved() for _ in range(3)])
+    status.assert_consumed()

@@ -6,7 +6,7 @@ import sonnet as snt
 import tensorflow as tf
 from support import KERAS_3, TF_VERSION, assert_close, both_orders, keras, needs_v1_layers, v1
 
-from templates import TemplateError, get_variable, wrap_cell
+from templates import TemplateError, get_variable, make_template, once, template, wrap_cell
 
 INPUTS = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
 
@@ -66,6 +66,7 @@ def test_one_set_of_weights_that_gradients_reach(name, first, then, loop):
 
 @every_cell
 def test_dynamic_rnn_in_a_v1_graph(name):
+    snt.Module()  # Sonnet refuses a v1 graph if that is where its first module is made.
     with tf.Graph().as_default(), v1.Session() as session:
         cell = CELLS[name][0]()
         outputs = [dynamic(cell), unrolled(cell)]
@@ -132,3 +133,53 @@ def test_training_reaches_a_step_in_keras_rnn():
 def test_dropout_masks_that_keras_would_not_renew_are_refused():
     with pytest.raises(TemplateError, match="dropout masks"):
         rnn_model(wrap_cell(keras.layers.GRUCell(4, dropout=0.5)))(INPUTS, training=KERAS_3)
+
+
+V1_CELLS = {
+    "gru": lambda: v1.nn.rnn_cell.GRUCell(4),
+    "stacked": lambda: v1.nn.rnn_cell.MultiRNNCell([v1.nn.rnn_cell.LSTMCell(4), v1.nn.rnn_cell.GRUCell(4)]),
+}
+
+
+@needs_v1_layers
+@both_orders
+@pytest.mark.parametrize("wrap", [wrap_cell, lambda cell: cell], ids=["wrapped", "plain"])
+@pytest.mark.parametrize("make", V1_CELLS.values(), ids=V1_CELLS)
+def test_a_tf1_cell_that_is_made_on_each_call(first, then, wrap, make):
+    model = template("model")(lambda x: v1.nn.dynamic_rnn(wrap(make()), x, dtype=tf.float32)[0])
+    x = tf.constant(INPUTS)
+    expected = first(model)(x)
+    assert_close([then(model)(x), model(x)], [expected] * 2)
+    zeros = {path: tf.zeros_like(variable) for path, variable in model.named_variables.items()}
+    assert_close(model.with_values(zeros)(x), 0 * expected)
+    model.load(zeros)
+    assert_close([then(model)(x), model(x)], [0 * expected] * 2)
+
+
+@needs_v1_layers
+@both_orders
+def test_a_tf1_layer_that_a_parent_makes_for_its_child(first, then):
+    child = make_template("child", lambda layer, x: layer(x))
+    model = template("model")(lambda x: child(v1.layers.Dense(2), x))
+    x = tf.constant(INPUTS[0])
+    assert_close(first(model)(x), then(model)(x))
+    model.variables[0].assign(tf.zeros([3, 2]))
+    assert_close(then(model)(x), np.zeros([5, 2]))
+
+
+def test_freezing_a_cell_that_is_made_on_each_call():
+    def gru(trainable=True):
+        cell = wrap_cell(keras.layers.GRUCell(4), "cell")
+        cell.trainable = trainable
+        return cell
+
+    def built(make):
+        model = template("model")(lambda x: keras.layers.Dense(1)(keras.layers.RNN(make())(x)))
+        assert_close(model(tf.constant(INPUTS)), model(tf.constant(INPUTS)))
+        return model
+
+    with pytest.raises(TemplateError, match=r"once\(lambda: wrap_cell"):
+        built(gru).children["cell"].trainable = False
+    (kept := built(lambda: once(gru))).children["cell"].trainable = False
+    counts = [len(model.trainable_variables) for model in (built(gru), kept, built(lambda: gru(False)))]
+    assert counts == [5, 2, 2]

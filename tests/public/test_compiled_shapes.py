@@ -185,3 +185,13 @@ def test_calls_past_the_limit_are_like_those_before(monkeypatch):
     results = [model(np.ones([2, 4]), by) for by in (1.0, 2.0)]
     assert [float(result[0, 0]) for result in results] == [4, 8]
     assert [getattr(result, "_keras_mask", None) for result in results] == [None, None]
+
+
+def test_an_array_is_converted_also_where_no_graph_runs():
+    model = template("model", compile=True)(lambda x: x @ get_variable("w", [4, 1], initializer="ones"))
+    model.build(ROWS)
+    rows = np.ones([2, 4])
+    with tf.GradientTape():
+        taped = model.with_outputs()(rows)[0]
+    assert_close([taped, model.with_values({"w": tf.ones([4, 1])})(rows), model(rows)], [np.full([2, 1], 4)] * 3)
+    assert "float32" in model.summary(rows)

@@ -1,5 +1,6 @@
 """The graphs that a compiled template keeps, and which of them serves a call."""
 
+import contextlib
 import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import tensorflow as tf
 from ..._compat import tf_graphs
 from ..._compat.tf_calls import DirectCall, report_use
 from ..._compat.tf_graphs import shape_tuple
-from ..._compat.tf_tracing import PassesThrough
+from ..._compat.tf_tracing import PassesThrough, trace_once
 from ..._errors import PACKAGE
 from ..._state.store import HasStore
 from . import nests, specs, tracing
@@ -65,6 +66,7 @@ class Graphs:
         self._fixed: dict[tuple[Hashable, Shapes], _Graph] = {}
         self._open: dict[Hashable, list[_Graph]] = {}  # By kind, like the next.
         self._conversions: dict[Hashable, dict[int, tf.DType]] = {}  # For arrays that cannot keep their dtypes.
+        self._keeps_dtypes: dict[Hashable, bool] = {}  # The same for calls that get no graph, by the arrays' dtypes.
         self._general: dict[tuple[Hashable, bool], Any] = {}  # A `tf.function`, by context and whether it is open.
         self._needs_sizes: set[Hashable] = set()  # The kinds and general contexts that can have no open graph.
         self._counts = {False: 0, True: 0}  # Of the graphs, by whether they are open.
@@ -95,13 +97,21 @@ class Graphs:
             return None
 
     def converted(self, arguments: Arguments) -> Arguments:
-        """For a call that gets no graph: converts arrays to the dtypes of their specs, if graphs have needed that."""
-        if not (self._conversions and (fitting := self._store.part(Specs).fitting(arguments))):
+        """For a call that gets no graph: converts arrays to the dtypes of their specs, if a trace needs that."""
+        leaves, fitting = nests.leaves(arguments), self._store.part(Specs).fitting(arguments)
+        dtypes = specs.conversions(fitting, leaves) if fitting else {}
+        if not dtypes or self._traces_as_they_are(arguments, tuple((at, leaves[at].dtype) for at in dtypes)):
             return arguments
-        leaves = nests.leaves(arguments)
-        dtypes = specs.conversions(fitting, leaves)
         new = (leaf.astype(dtypes[at].as_numpy_dtype) if at in dtypes else leaf for at, leaf in enumerate(leaves))
         return nests.map_leaves(lambda *_: next(new), arguments)
+
+    def _traces_as_they_are(self, arguments: Arguments, dtypes: Hashable) -> bool:
+        if dtypes not in self._keeps_dtypes:
+            self._keeps_dtypes[dtypes] = False
+            with contextlib.suppress(Exception):
+                trace_once(self._body, *arguments)
+                self._keeps_dtypes[dtypes] = True
+        return self._keeps_dtypes[dtypes]
 
     def _call_new(self, context: Hashable, device: str, arguments: Arguments, kind: Hashable, tensors: Any) -> Any:
         """For plain arguments that have no graph as they are."""
