@@ -221,8 +221,11 @@ class Node(Trackable):
         caller = next(frame for frame in frames if frame.f_code.co_name != "_lookup_dependency")
         position = caller.f_locals.get("checkpoint_position")
         is_new = position and not (self._saved and self._saved.checkpoint is position.checkpoint)
-        # The loader has given those values to copies, and the template loads them by itself.
-        if is_new and not _is_loading_saved_model():
+        if position and is_new and _is_loading_saved_model():
+            # The template loads these values by itself, and TensorFlow would log them as lost.
+            checkpoint = position.checkpoint
+            checkpoint.matched_proto_ids.update(_paths_from(checkpoint.object_graph_proto.nodes, position._proto_id))
+        elif is_new:
             self._maybe_initialize_trackable()
             self.restoring(saved := SavedNode(position, self._deferred_dependencies))
             self._saved = saved

@@ -55,6 +55,9 @@ def _plain_eager_execution() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
+        thread = threading.get_ident()
+        tf.get_logger().addFilter(is_anothers := lambda record: record.thread != thread)
+        stack.callback(tf.get_logger().removeFilter, is_anothers)
         # Collections and Keras 2's name counters belong to the default graph, also eagerly.
         stack.enter_context(tf.Graph().as_default())
         stack.enter_context(tf_graphs.eager_mode())

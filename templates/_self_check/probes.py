@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from .._cells import wrap_cell
 from .._compat import keras_layers, keras_state, roles, tf_graphs, tf_tracing
-from .._decorators import template
+from .._decorators import make_template, template
 from .._errors import TemplateError
 from .._inside import get_variable, scratch
+from .._layers import as_layer
 
 # The package's own frames are not call sites. Under this name, the frames of this module count as a user's.
 sys.modules["templates_self_check"] = sys.modules[__name__]  # AutoGraph finds source through this table.
@@ -176,6 +177,22 @@ def checkpoints() -> bool:
         return is_kept and float(early()) == float(late()) == 5
 
 
+@probe("a Saver's files")
+def saver_files() -> bool:
+    model: Any = make_template("probe", lambda: get_variable("w", initializer=1.0), create_scope_now_=True)
+    with tempfile.TemporaryDirectory() as folder:
+        names = [f"{model.variable_scope.name}/w"]
+        tf.raw_ops.SaveV2(prefix=f"{folder}/saved", tensor_names=names, shape_and_slices=[""], tensors=[5.0])
+        tf.train.Checkpoint(model=model).read(f"{folder}/saved")
+        return float(model()) == 5
+
+
+@probe("the global step")
+def global_step() -> bool:
+    step = v1.train.get_or_create_global_step()
+    return paths(v1.train.get_or_create_global_step) == ["global_step"] and step is v1.train.get_global_step()
+
+
 @probe("init_from_checkpoint")
 def warm_start() -> bool:
     def started(file: str) -> Any:
@@ -201,6 +218,13 @@ def layer_regularizers() -> bool:
     model = fresh(lambda: Old(dtype="float32")(tf.ones(1)))
     model(), model()
     return list(map(float, model.losses)) == [3]
+
+
+@probe("freezing TF1's batch normalization", KERAS_2)
+def frozen_statistics() -> bool:
+    model, x = fresh(lambda x: v1.layers.BatchNormalization(dtype="float32")(x, training=True)), tf.ones([2, 1])
+    model.trainable = False
+    return float(model(x)[0, 0]) > 0.9
 
 
 @probe("compile=True")
@@ -315,6 +339,13 @@ def layer_outputs() -> bool:
     return is_named and {path: len(found) for path, found in outputs.items()} == {"re_lu": 1}
 
 
+@probe("the outputs of a cell in a Keras RNN", KERAS)
+def cell_outputs() -> bool:
+    step = wrap_cell(lambda x, state: (state * one(), state), "step", state_size=1)
+    model, x = fresh(lambda x: keras.layers.RNN(step, dtype="float32")(x)), tf.ones([1, 2, 1])
+    return "step" not in model.with_outputs()(x)[1]
+
+
 @probe("Keras's global seed", KERAS_3)
 def global_seed() -> bool:
     state = random.getstate()  # Keras draws this thread's first seed from it.
@@ -353,3 +384,25 @@ def files() -> bool:
         model.save(f"{folder}/model.keras")
         loaded = keras.models.load_model(f"{folder}/model.keras", {"Saved": Saved})
     return len(loaded.weights) == 1 and float(loaded(x)[0, 0]) == 5
+
+
+@probe("Keras's configurations", KERAS)
+def configurations() -> bool:
+    model = keras.Sequential([as_layer(fresh(lambda x: x))])
+    return bool(model.get_config()) and refuses("is registered", model.to_json)
+
+
+@probe("Keras's SavedModels", KERAS_2)
+def saved_models() -> bool:
+    def two_parts(x: Any) -> Any:
+        return template("part")(one)() * one() * x
+
+    keras.utils.get_custom_objects()[f"{__name__}>two_parts"] = two_parts
+    net, x = fresh(two_parts), tf.ones([1, 1])
+    model = keras.Model(inputs := keras.Input([1], dtype="float32"), as_layer(net)(inputs))
+    net.children["part"].trainable = False
+    net.variables[0].assign(5.0)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder, save_format="tf", save_traces=False)
+        loaded = keras.models.load_model(folder, compile=False)
+        return float(loaded(x)[0, 0]) == 5 and len(loaded.trainable_weights) == 1

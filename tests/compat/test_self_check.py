@@ -23,6 +23,7 @@ KERAS_2 = not KERAS_3
 HAS_FILES = "Keras's files" in probes.PROBES
 LOOPS, BRANCHES, INNER = "AutoGraph's loops", "tf.cond and other branches", "a tf.function inside a template"
 HOSTING, MODELS, NAMES = "a template in a Keras layer", "Keras's models inside a template", "Keras's names and classes"
+SAVED_MODELS = "Keras's SavedModels"
 
 # What we lose, the end of the upstream module's name, the name to change there, the probe, and whether it applies.
 BREAKAGES = [
@@ -62,6 +63,12 @@ BREAKAGES = [
     ("frame", "variables core", "_deferred_initialize", MODELS, KERAS_3),
     ("frame", "saving_lib", "_load_state", "Keras's files", HAS_FILES),
     ("frame", "saving_lib", "_is_keras_trackable", "Keras's files", HAS_FILES and KERAS_2),
+    ("frame", "models.model engine.training", "to_json", "Keras's configurations", True),
+    ("frame", "saved_model.load", "_add_object_graph_edges", SAVED_MODELS, KERAS_2),
+    ("frame", "saved_model.load", "_revive_layer_or_model_from_config", SAVED_MODELS, KERAS_2),
+    ("frame", "training_util", "get_global_step", "the global step", True),
+    ("frame", "control_flow_ops", "_pfor_impl", "the outputs of Keras's layers", True),
+    ("frame", "backend tensorflow.rnn", "rnn", "the outputs of a cell in a Keras RNN", True),
     ("local", "saving_lib", "config_dict", "Keras's files", HAS_FILES and KERAS_2),
     ("local", "checkpoint.restore", "checkpoint_position", "checkpoints", True),
     ("local", "variable_scope", "variable_scope_object", "variable scopes", True),

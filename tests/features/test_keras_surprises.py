@@ -352,6 +352,14 @@ def test_keras_2_loads_a_saved_model(tmp_path):
     assert_close(fitted(loaded, X, X[:, :2]), fitted(model, X, X[:, :2]))
 
 
+@pytest.mark.skipif(KERAS_3, reason="Keras 3 cannot load a SavedModel")
+def test_a_saved_models_values_are_not_logged_as_lost(tmp_path, caplog):
+    keras.Sequential([keras.Input([3]), as_layer(template(nested))]).save(str(tmp_path / "saved"), save_traces=False)
+    keras.models.load_model(str(tmp_path / "saved"))
+    gc.collect()
+    assert "could not be found" not in caplog.text
+
+
 @pytest.mark.parametrize("is_called", [False, True])
 def test_a_checkpoint_of_a_layer_has_the_template_that_it_captures(is_called, tmp_path):
     def make():
