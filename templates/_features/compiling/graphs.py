@@ -65,7 +65,8 @@ class Graphs:
         self._store, self._body, self._uses_xla = template._store, tracing.body_of(template), uses_xla
         self._fixed: dict[tuple[Hashable, Shapes], _Graph] = {}
         self._open: dict[Hashable, list[_Graph]] = {}  # By kind, like the next.
-        self._conversions: dict[Hashable, dict[int, tf.DType]] = {}  # For arrays that cannot keep their dtypes.
+        # For arrays that cannot keep their dtypes: the new dtypes by position, and the kind of the call with those.
+        self._conversions: dict[Hashable, tuple[dict[int, tf.DType], Hashable]] = {}
         self._keeps_dtypes: dict[Hashable, bool] = {}  # The same for calls that get no graph, by the arrays' dtypes.
         self._general: dict[tuple[Hashable, bool], Any] = {}  # A `tf.function`, by context and whether it is open.
         self._needs_sizes: set[Hashable] = set()  # The kinds and general contexts that can have no open graph.
@@ -81,12 +82,8 @@ class Graphs:
                 outputs = self._call_general(context, args, kwargs)
                 report_use([entry.value for _, entry in self._store.variables() if entry.value.trainable])
                 return outputs
-            kind, shapes = tuple(parts), tuple(map(shape_tuple, tensors))
-            if graph := self._fixed.get((kind, shapes)):
+            if graph := self._find(kind := tuple(parts), tensors):
                 return graph.call(tensors)
-            for graph in self._open.get(kind, ()):
-                if graph.fits(shapes):
-                    return graph.call(tensors)
             return self._call_new(context, device, (args, kwargs), kind, tensors)
         except _Full:
             self._log_once(
@@ -95,6 +92,15 @@ class Graphs:
                 "graph serves them all. Pass numbers that change as tensors."
             )
             return None
+
+    def _find(self, kind: Hashable, tensors: list[Any]) -> _Graph | None:
+        shapes = tuple(map(shape_tuple, tensors))
+        if graph := self._fixed.get((kind, shapes)):
+            return graph
+        for graph in self._open.get(kind, ()):
+            if graph.fits(shapes):
+                return graph
+        return None
 
     def converted(self, arguments: Arguments) -> Arguments:
         """For a call that gets no graph: converts arrays to the dtypes of their specs, if a trace needs that."""
@@ -117,9 +123,9 @@ class Graphs:
         """For plain arguments that have no graph as they are."""
         leaves = nests.leaves(arguments)
         inputs = list(filter(nests.is_input, leaves))
-        dtypes = self._conversions.get(kind)
+        dtypes, new_kind = self._conversions.get(kind, ({}, None))
         if not (dtypes and all(type(inputs[position]) is np.ndarray for position in dtypes)):
-            fitting = self._store.part(Specs).fitting(arguments) or [None] * len(leaves)
+            new_kind, fitting = None, self._store.part(Specs).fitting(arguments) or [None] * len(leaves)
             declared = [spec for spec, leaf in zip(fitting, leaves, strict=True) if nests.is_input(leaf)]
             try:
                 graph = self._trace(kind, arguments, tensors, declared)
@@ -130,8 +136,12 @@ class Graphs:
                 return graph.call(tensors)
         for position, dtype in dtypes.items():
             tensors[position] = tf_graphs.array_to_tensor(inputs[position].astype(dtype.as_numpy_dtype))
-        outputs = self.call(context, device, *nests.with_inputs(arguments, tensors))
-        self._conversions[kind] = dtypes
+        if known := self._find(new_kind, tensors):
+            return known.call(tensors)
+        args, kwargs = nests.with_inputs(arguments, tensors)
+        outputs = self.call(context, device, args, kwargs)
+        nests.describe((args, kwargs) if kwargs else args, parts := [context, device, bool(kwargs)], [])
+        self._conversions[kind] = dtypes, tuple(parts)
         return outputs
 
     def _trace(self, kind: Hashable, arguments: Arguments, tensors: list[Any], declared: list[Any]) -> _Graph:
