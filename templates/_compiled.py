@@ -12,7 +12,7 @@ import tensorflow as tf
 from ._compat import keras_calls, tf_graphs
 from ._compat.keras_state import watch_layers
 from ._compat.tf_tracing import trace_once, unconverted
-from ._engine.call import running
+from ._engine.call import Plugin, running
 from ._engine.run import WATCHER, run
 from ._features.compiling import nests, repeats
 from ._features.compiling.graphs import Graphs
@@ -34,6 +34,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
     _graphs: Graphs
     _repeats: repeats.Repeats
     _uses_xla = False
+    _returns_masks = False  # Whether a trace has returned a tensor with a Keras mask.
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         super()._attach(func, store)
@@ -41,7 +42,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """Makes the variables by tracing. After that, one graph serves all inputs that fit the `tf.TensorSpec`s."""
-        trace_once(functools.partial(run, self, self._func, plugin=KeepsLosses()), args, kwargs)
+        trace_once(functools.partial(self._trace_directly, plugin=KeepsLosses()), args, kwargs)
         self._store.part(Specs).add(self._func, (args, kwargs))
 
     def summary(self, /, *args: Any, **kwargs: Any) -> str:
@@ -63,6 +64,9 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         if device is not None:
             if not store.built:
                 self.build(*args, **kwargs)
+            # In a Keras model, a mask must go as far as it does when the model is traced.
+            if is_in_layer and not self._uses_xla and (self._returns_masks or _has_masks((args, kwargs))):
+                return run(self, self._func, *self._without_graphs(args, kwargs))
         elif tf.config.functions_run_eagerly():
             return run(self, self._func, args, kwargs)
         elif not (self._uses_xla or tf_graphs.executing_eagerly()):
@@ -72,13 +76,19 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
                     return self._announced(lambda: self._repeat(call), args, kwargs)
                 with self.name_scope:
                     return self._repeat(call)
-            result = run(self, self._func, args, kwargs)
+            result = self._trace_directly(args, kwargs)
             if call:
                 self._repeats.note_first(graph_key(store), call, result)
             return result
         if parent or is_in_layer:
             return self._announced(lambda: self._execute(inherited, device, args, kwargs), args, kwargs)
         return self._execute(inherited, device, args, kwargs)
+
+    def _trace_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any], plugin: Plugin | None = None) -> Any:
+        result = run(self, self._func, args, kwargs, plugin)
+        if _has_masks(result):
+            self.__dict__["_returns_masks"] = True
+        return result
 
     def _announced(self, work: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The template or layer that calls must hear of it, and may freeze it, before a graph is chosen."""
@@ -113,6 +123,10 @@ class JitCompiled(Compiled[P, R]):
     """A template with `jit_compile=True`: its graphs are compiled by XLA."""
 
     _uses_xla = True
+
+
+def _has_masks(nest: Any) -> bool:
+    return any(map(keras_calls.has_mask, nests.leaves(nest)))
 
 
 def _without_masks(nest: Any) -> Any:

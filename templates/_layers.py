@@ -12,7 +12,7 @@ from ._compat import keras_hosts, keras_layers
 from ._compat.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
-from ._features import hosting, symbolic
+from ._features import hosting, masks, symbolic
 from ._template import Template
 
 keras = tf.keras
@@ -46,12 +46,10 @@ symbolic.LAYER_MAKERS.append(as_layer)
 class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ignore[name-defined]
     """What `as_layer` returns."""
 
-    keeps_steps = True  # Whether the latest output has the steps of its input's mask.
-
     def __init__(self, template: Template[..., Any], **options: Any) -> None:
         # The function sees its inputs as they are, as it does outside Keras.
         super().__init__(**{"autocast": False, **options})
-        self.template = template
+        self.template, self.steps = template, masks.Steps()
         hosting.lend(self, template)
         if not options.get("trainable", True) and template.trainable:
             template.trainable = False
@@ -94,11 +92,11 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
                 kwargs[name] = value
         outputs = self.template(inputs, *args, **kwargs)
         if kwargs.get("mask") is not None:
-            self.keeps_steps = _has_steps_of(tf.nest.flatten(mask)[0], tf.nest.flatten(outputs)[0])
+            self.steps.note_call(self.template, (inputs, *args), kwargs, outputs)
         return outputs
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return mask if self.supports_masking and self.keeps_steps else None
+        return mask if self.supports_masking and self.steps.are_kept else None
 
     def get_config(self) -> dict[str, Any]:
         # With the id, layers that share a template still do when they are loaded.
@@ -111,12 +109,3 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
         # Keras 2 reads an .h5 file by class names alone.
         saved = {**saved, "class_name": saved.get("registered_name") or saved["class_name"]}
         return cls(**{**config, "template": keras.utils.deserialize_keras_object(saved)})
-
-
-def _has_steps_of(mask: Any, output: Any) -> bool:
-    """False for an output that has been pooled over the steps of a mask, or has another number of them."""
-    steps, shape = (tf.TensorShape(getattr(each, "shape", None)) for each in (mask, output))
-    if not (steps and shape):
-        return True
-    pairs = zip(shape.as_list()[1:], steps.as_list()[1:], strict=False)
-    return shape.rank >= steps.rank and all(size in (None, count) for size, count in pairs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import re
@@ -16,11 +15,10 @@ import tensorflow as tf
 from .._compat import keras_layers, tf_tracing, tf_variables
 from .._engine.call import Call
 from .._engine.run import run
-from .._errors import TemplateError
 from .._state.entries import VariableEntry
 from .._state.store import HasStore, Store
 from .blocks import Block
-from .losses import LatestLosses
+from .losses import keeping_latest
 from .situations import Enclosure
 from .symbolic import has_keras_input
 from .visits import Recorder, Visit, VisitPaths
@@ -92,11 +90,7 @@ def trace_tree(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any]
         run(template, template._func, args, kwargs, recorder)
         used.extend(tf_variables.used_in_trace())
 
-    with contextlib.ExitStack() as stack:
-        for store in template._store.family():
-            # The losses of the latest real call stay readable.
-            with contextlib.suppress(TemplateError):
-                stack.callback(store.part(LatestLosses).replace, store, tuple(store.part(LatestLosses).terms()))
+    with keeping_latest(template._store):
         tf_tracing.trace_once(record, tuple(map(_with_specs, args)), {k: _with_specs(v) for k, v in kwargs.items()})
     return _Tree(recorder.root).finish(used)
 

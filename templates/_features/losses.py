@@ -1,6 +1,8 @@
 """A template's loss terms: its regularizers, and what its layers added in the latest call."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +10,7 @@ import tensorflow as tf
 from .._compat import keras_layers, tf_graphs
 from .._engine.call import KERAS_PLUGINS, Call, Plugin, running
 from .._engine.regularizers import ComputedTerms
-from .._errors import refusal
+from .._errors import TemplateError, refusal
 from .._state.store import Store
 from .hosting import host_of
 
@@ -90,6 +92,16 @@ def _has_losses(noted: tuple[Any, list[Any]]) -> bool:
 
 
 KERAS_PLUGINS.append(_Gathering)
+
+
+@contextlib.contextmanager
+def keeping_latest(store: Store) -> Iterator[None]:
+    """Around a trace that is thrown away: the losses of the latest real call stay readable."""
+    with contextlib.ExitStack() as stack:
+        for member in store.family():
+            with contextlib.suppress(TemplateError):
+                stack.callback(member.part(LatestLosses).replace, member, tuple(member.part(LatestLosses).terms()))
+        yield
 
 
 def replace_latest(store: Store, terms: tuple[Any, ...]) -> None:
