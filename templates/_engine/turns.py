@@ -10,18 +10,8 @@ from typing import Any, TypeVar
 from .._compat.roles import Role, arm_of
 from .._stack.frames import Stack, Step, new_tuple
 from .._stack.loops import Loop
-from .._stack.sites import Site
-from .._stack.syntax import (
-    Function,
-    arguments_for,
-    bindings_in,
-    computed_from,
-    last_name,
-    mentions_random,
-    own_nodes,
-    parameters_of,
-    stores_of,
-)
+from .._stack.naming import loops_that_name_a_scope, loops_that_name_a_variable, names_set_by
+from .._stack.syntax import arguments_for, bindings_in, mentions_random, parameters_of
 from .._state.entries import Key, Place
 from .call import Call
 from .passes import Repetition
@@ -98,7 +88,7 @@ class Turns:
         if loop.range_name and turn is not None:
             self.found.append((depth, turn))
             return True
-        is_named = self._is_named or (may_skip and loop in self._named_by_scopes)
+        is_named = may_skip and (loop in self._named_by_scopes or loop in self._named_by_keywords)
         is_random = not (is_named or loop.is_numbered) and any(map(mentions_random, guards))
         positions = loop.positions(frame, may_skip and not is_named) if turn is None or is_random else ()
         if is_random and (len(positions) > 1 or (turn is None and not positions)):
@@ -121,7 +111,12 @@ class Turns:
     @functools.cached_property
     def _named_by_scopes(self) -> set[Loop]:
         sites = tuple(step.site for step in self._stack.steps)
-        return _loops_that_name_a_scope(sites) if self._call.frame and self._call.scope.folder else set()
+        return loops_that_name_a_scope(sites) if self._call.frame and self._call.scope.folder else set()
+
+    @functools.cached_property
+    def _named_by_keywords(self) -> set[Loop]:
+        """A name that is the same in each turn does not tell them apart."""
+        return loops_that_name_a_variable(tuple(step.site for step in self._stack.steps)) if self._is_named else set()
 
     def find_by_scope(self, key: Key, recorded: dict[Key, T]) -> T | None:
         """The one thing that this line has made in this scope, if a loop has now put that scope in another turn."""
@@ -229,7 +224,7 @@ def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
             break
         names |= {part.id for part in parts if isinstance(part, ast.Name)}
         for loop in step.site.loops:
-            if names & _names_set_by(loop):
+            if names & names_set_by(loop):
                 return shared
             shared.add(loop)
         parameters = names.intersection(parameters_of(step.site.function))
@@ -239,34 +234,6 @@ def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
         wanted = [node for name in parameters for node in arguments_for(call, step.site.function, name)]
         names -= parameters
     return shared
-
-
-@functools.lru_cache(maxsize=256)
-def _loops_that_name_a_scope(sites: tuple[Site, ...]) -> set[Loop]:
-    """The loops whose turns each compute the name of a `scope` that is open around the request."""
-    named: set[Loop] = set()
-    wanted: list[tuple[Function, str]] = []  # The parameters that a scope's name is computed from.
-    for site in sites:
-        around = site.source.ancestors(site.node) if site.node else ()
-        contexts = [item.context_expr for node in around if isinstance(node, ast.With) for item in node.items]
-        sources: list[ast.AST] = [
-            node for node in contexts if isinstance(node, ast.Call) and last_name(node.func) == "scope"
-        ]
-        if isinstance(site.node, ast.Call):
-            sources += [node for function, name in wanted for node in arguments_for(site.node, function, name)]
-        nodes, parameters = computed_from(site.source, sources)
-        for loop in site.loops:
-            inside = (node for node in nodes if loop.whole in site.source.ancestors(node))
-            if {getattr(node, "id", "") for node in inside} & (_names_set_by(loop) | {"next"}):
-                named.add(loop)
-        wanted = list(parameters)
-    return named
-
-
-@functools.lru_cache(maxsize=256)
-def _names_set_by(loop: Loop) -> set[str]:
-    stored = (target for node in (loop.whole, *own_nodes(loop.whole)) for target, _ in stores_of(node))
-    return {part.id for target in stored for part in ast.walk(target) if isinstance(part, ast.Name)}
 
 
 def is_in_tensor_loop(stack: Stack) -> bool:

@@ -257,3 +257,64 @@ def test_a_scope_around_a_loop_does_not_stand_for_its_turns():
     model(0)
     with pytest.raises(TemplateError, match="is new"):
         model(1)
+
+
+def named_variable(start, name):
+    return tf.Variable(lambda: start, name=name) + 0
+
+
+def named_layer(start, name):
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(start), name=name)
+    return dense(X)[0, 0]
+
+
+@both_orders
+@pytest.mark.parametrize("make", [named_variable, named_layer])
+def test_one_name_for_all_turns_does_not_tell_them_apart(first, then, make):
+    starts = [2.0, 3.0, 5.0]
+    model = template("model")(lambda *skipped: [make(start, "w") for start in starts if start not in skipped])
+    assert_close([first(model)(), then(model)(2.0), then(model)(3.0)], [2, 3, 5, 3, 5, 2, 5])
+    model = model.clone()
+    first(model)(2.0)
+    with pytest.raises(TemplateError, match="is new"):
+        then(model)(3.0)
+
+
+@both_orders
+@pytest.mark.parametrize("make", [named_variable, named_layer])
+def test_a_name_for_each_turn_holds_when_the_list_changes(first, then, make):
+    @template
+    def model(*starts):
+        return [make(start, f"w{start:.0f}") for start in starts if start > 0]
+
+    assert_close([first(model)(2.0, 3.0, 5.0), then(model)(5.0, 2.0)], [2, 3, 5, 5, 2])
+
+
+@both_orders
+def test_one_scope_for_all_turns_does_not_tell_them_apart(first, then):
+    def block(start, name):
+        with scope(name):
+            return variable(start)
+
+    make, starts = block, [2.0, 3.0, 5.0]
+    model = template("model")(lambda skipped: [make(start, "block") for start in starts if start != skipped])
+    assert_close(first(model)(2.0), [3, 5])
+    with pytest.raises(TemplateError, match="is new"):
+        then(model)(3.0)
+
+
+@both_orders
+def test_a_name_reaches_a_scope_through_a_decorator_and_a_closure(first, then):
+    def logged(function):
+        return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+    @logged
+    def block(start, name):
+        def inner():
+            with scope(name):
+                return variable(start)
+
+        return inner()
+
+    model = template("model")(lambda *starts: [block(start, f"b{start:.0f}") for start in starts if start > 0])
+    assert_close([first(model)(2.0, 3.0, 5.0), then(model)(5.0, 2.0)], [2, 3, 5, 5, 2])
