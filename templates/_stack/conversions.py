@@ -2,6 +2,7 @@
 
 import ast
 import operator
+from types import CodeType
 
 from .._compat import tf_tracing
 from .source import Source
@@ -36,13 +37,17 @@ def _shift(written: Source, conversion: tf_tracing.Conversion) -> tuple[int, int
     return definition.lineno - line, definition.col_offset - column
 
 
+def lambda_of(code: CodeType, source: Source) -> ast.AST | None:
+    """AutoGraph converts a lambda only if its parameters tell it from its neighbours."""
+    names = list(code.co_varnames[: code.co_argcount])
+    lambdas = (node for node in source.on_line.get(code.co_firstlineno, ()) if isinstance(node, ast.Lambda))
+    return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
+
+
 def original_of(statement: ast.AST, written: Source, conversion: tf_tracing.Conversion) -> ast.AST | None:
     code = conversion.code
     if code.co_name == "<lambda>":
-        # AutoGraph converts a lambda only if its parameters tell it from its neighbours.
-        names = list(code.co_varnames[: code.co_argcount])
-        lambdas = (node for node in written.on_line[code.co_firstlineno] if isinstance(node, ast.Lambda))
-        return next((node for node in lambdas if [arg.arg for arg in node.args.args] == names), None)
+        return lambda_of(code, written)
     if (origin := conversion.origins.get(vars(statement)["lineno"])) is None:
         return None
     line, column = map(operator.add, origin, _shift(written, conversion))

@@ -20,7 +20,7 @@ from .._compat import tf_tracing
 from .._compat.bytecode import instructions_of, is_call, lacks_columns
 from .._compat.roles import KERAS_PACKAGES, role_of
 from .._errors import PACKAGE, TemplateError
-from .conversions import before_conversion, is_users_call, original_of
+from .conversions import before_conversion, is_users_call, lambda_of, original_of
 from .loops import loops_around
 from .source import Source, parse
 from .syntax import function_around, guards_of
@@ -170,6 +170,7 @@ def _own_copy(
 def _nodes_of(code: CodeType, source: Source) -> list[ast.AST]:
     around = (outer for node in source.on_line.get(code.co_firstlineno, ()) for outer in source.ancestors(node))
     definition = next((node for node in around if getattr(node, "name", None) == code.co_name), None)
+    definition = lambda_of(code, source) if code.co_name == "<lambda>" else definition
     return list(ast.walk(definition)) if definition else []
 
 

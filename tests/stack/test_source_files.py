@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import tensorflow as tf
 from support import assert_close, both_modes, imported, python, traced
 
 from templates import template
@@ -75,6 +76,18 @@ def test_equal_methods_of_other_classes_in_two_files(tmp_path):
     for name in ("One", "Two"):
         model = template("model")(getattr(imported(tmp_path / f"{name}.py", text.format(name)), name)().count)
         assert [int(model()), int(traced(model)())] == [1, 2]
+
+
+def test_a_lambda_that_has_moved_to_the_line_of_an_equal_one(tmp_path, monkeypatch):
+    mapped = "tf.map_fn(lambda x: x * tf.Variable(1.0), x)"
+    text = f"import tensorflow as tf\ndef model(x):\n    return tf.add(\n{mapped},\n10 * {mapped},\n)\n"
+    for name, start in (("before", ""), ("after", "\n")):  # AutoGraph finds a lambda's source through its module.
+        monkeypatch.setitem(sys.modules, name, imported(tmp_path / f"{name}.py", start + text))
+    saved, moved = (template(sys.modules[name].model) for name in ("before", "after"))
+    saved(x := tf.ones(1)), moved(x)
+    saved.variables[1].assign(2.0)
+    tf.train.Checkpoint(model=moved).read(tf.train.Checkpoint(model=saved).write(str(tmp_path / "saved")))
+    assert_close([traced(moved)(x), moved(x)], [21 * x] * 2)
 
 
 def test_under_a_debugger(tmp_path):
