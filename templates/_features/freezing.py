@@ -29,7 +29,11 @@ def set_trainable(store: Store, trainable: bool) -> None:
                 member.detach(plugin)
     for layer in _layers(family):
         layer.trainable = trainable
-    withhold([member.published for member in family], not trainable)
+    if trainable:
+        for member in family:
+            member.published.put_back()
+    else:
+        withhold([member.published for member in family])
 
 
 def set_by_user(store: Store, function: Any, trainable: bool) -> None:
@@ -148,8 +152,7 @@ class _Frozen(Plugin):
 
     def succeeded(self, call: Call) -> None:
         if call.store is self._store():
-            if call.is_first:
-                withhold([call.store.published], True)
+            withhold([call.store.published])
             new, self._objects = call.store.objects[self._objects :], len(call.store.objects)
             for layer in (layer for entry in new for layer in entry.layers):
                 layer.trainable = False

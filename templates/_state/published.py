@@ -1,7 +1,6 @@
 """Puts variables where TF1 code looks for them, and takes them out again."""
 
 import collections
-import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
@@ -61,7 +60,7 @@ class Published:
         self._steps: _Additions = collections.defaultdict(list)  # The process's global step outlives the template.
         self._names: dict[int, list[tuple[MutableMapping[str, Any], str]]] = collections.defaultdict(list)
         self._trainable: _Additions = {}  # Those of the additions that are in a collection of trainable variables.
-        self._is_withheld = False
+        self._withheld: _Additions = {}  # Those that freezing has taken out of it.
         self._finalizer: object = None
 
     def add_name(self, variable: tf.Variable, table: MutableMapping[str, Any], name: str, value: Any) -> None:
@@ -80,13 +79,18 @@ class Published:
         if variable.trainable and (eagerly_too or not tf_graphs.is_eager_outside_functions()):
             self._trainable[id(variable)] = [(items, variable) for items in _collections(_TRAINABLE)]
 
-    def withhold(self, is_frozen: bool) -> _Additions:
-        """Puts back its trainable variables if it is not frozen. If it is, returns those to take out."""
-        was_withheld, self._is_withheld = self._is_withheld, is_frozen
+    def withhold(self) -> _Additions:
+        """Returns the trainable variables that are yet to be taken out of their collections."""
+        taken, self._trainable = self._trainable, {}
+        self._withheld.update(taken)
+        return taken
+
+    def put_back(self) -> None:
         with _editing:
-            for items, variable in itertools.chain(*self._trainable.values()) if was_withheld and not is_frozen else ():
-                items.append(variable)
-        return self._trainable if is_frozen else {}
+            for pairs in self._withheld.values():
+                for items, variable in pairs:
+                    items.append(variable)
+            self._trainable, self._withheld = self._withheld | self._trainable, {}
 
     def add_loss(self, variable: tf.Variable, term: Any) -> None:
         self._add(variable, tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES, term)
@@ -105,16 +109,17 @@ class Published:
 
     def keep_only(self, variables: list[Any]) -> None:
         kept = set(map(id, variables))
-        for additions in (self._additions, self._steps, self._trainable):
+        for additions in (self._additions, self._steps, self._trainable, self._withheld):
             _remove({key: additions.pop(key) for key in additions.keys() - kept})
         for key in self._names.keys() - kept:
             for table, name in self._names.pop(key):
                 table.pop(name, None)
 
 
-def withhold(templates: list[Published], is_frozen: bool) -> None:
+def withhold(templates: list[Published]) -> None:
     """Keeps frozen variables out of `trainable_variables()`, which is what TF1's `minimize` trains."""
-    _remove({key: pairs for published in templates for key, pairs in published.withhold(is_frozen).items()})
+    if taken := {key: pairs for published in templates for key, pairs in published.withhold().items()}:
+        _remove(taken)
 
 
 def _collections(key: str) -> list[list[Any]]:

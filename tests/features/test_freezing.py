@@ -386,3 +386,14 @@ def test_keras_2_files_keep_a_childs_flag(tmp_path, file):
     loaded = keras.models.load_model(str(tmp_path / file))
     assert_close(loaded(X), model(X))
     assert len(loaded.trainable_weights) == len(model.trainable_weights) == 2
+
+
+def test_a_variable_that_is_new_while_frozen_is_listed_once():
+    with tf.Graph().as_default():
+        model = template("model", allow_new=True)(lambda name: v1.get_variable(name, initializer=1.0))
+        model("a")
+        model.trainable = False
+        model("b")
+        assert v1.trainable_variables() == []
+        model.trainable = True
+        assert [variable.name for variable in v1.trainable_variables()] == ["model/a:0", "model/b:0"]
