@@ -195,3 +195,13 @@ def test_an_array_is_converted_also_where_no_graph_runs():
         taped = model.with_outputs()(rows)[0]
     assert_close([taped, model.with_values({"w": tf.ones([4, 1])})(rows), model(rows)], [np.full([2, 1], 4)] * 3)
     assert "float32" in model.summary(rows)
+
+
+def test_a_summary_of_an_array_leaves_the_losses():
+    model = template("model", compile=True)(
+        lambda x: keras.layers.ActivityRegularization(l1=1.0)(tf.cast(x, "float32"))
+    )
+    model.build(ROWS)
+    model(np.ones([1, 4]))
+    model.summary(np.ones([1, 4]))
+    assert_close(model.losses, [4])

@@ -14,6 +14,7 @@ from ..._compat.tf_graphs import shape_tuple
 from ..._compat.tf_tracing import PassesThrough, trace_once
 from ..._errors import PACKAGE
 from ..._state.store import HasStore
+from ..losses import keeping_latest
 from . import nests, specs, tracing
 from .nests import Arguments
 from .specs import Specs
@@ -114,7 +115,7 @@ class Graphs:
     def _traces_as_they_are(self, arguments: Arguments, dtypes: Hashable) -> bool:
         if dtypes not in self._keeps_dtypes:
             self._keeps_dtypes[dtypes] = False
-            with contextlib.suppress(Exception):
+            with keeping_latest(self._store), contextlib.suppress(Exception):
                 trace_once(self._body, *arguments)
                 self._keeps_dtypes[dtypes] = True
         return self._keeps_dtypes[dtypes]
