@@ -28,7 +28,7 @@ class Steps:
         # This may be a score for each step, or a pooled vector that happens to be as wide as the input is long.
         if self.are_kept and output.rank == mask.rank == 2 and output[1]:
             if self._is_pooled is None:
-                self._is_pooled = _width_for_other_steps(template, args, kwargs, mask[1]) == output[1]
+                self._is_pooled = _keeps_its_width(template, args, kwargs, mask[0] or 1, mask[1])
             self.are_kept = not self._is_pooled
 
 
@@ -36,18 +36,18 @@ def _first_shape(nest: Any) -> tf.TensorShape:
     return tf.TensorShape(getattr(next(iter(tf.nest.flatten(nest)), None), "shape", None))
 
 
-def _width_for_other_steps(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any], steps: int) -> Any:
-    """None if the function works only for this many steps."""
+def _keeps_its_width(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any], batch: int, steps: int) -> bool:
+    """Whether the output is as wide for other steps. The batch is known, or a reshape to `[-1, steps]` would pass."""
 
     def resized(leaf: Any) -> Any:
         if not tf.is_tensor(leaf) or not leaf.shape or leaf.shape[1:2] != [steps]:
             return leaf
-        return tf.TensorSpec([leaf.shape[0], steps - 1 or 2, *leaf.shape[2:]], leaf.dtype)
+        return tf.TensorSpec([batch, steps - 1 or 2, *leaf.shape[2:]], leaf.dtype)
 
     def measure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        widths.append(_first_shape(run(template, template._func, args, kwargs, KeepsLosses()))[1])
+        shapes.append(_first_shape(run(template, template._func, args, kwargs, KeepsLosses())))
 
-    widths: list[Any] = [None]
+    shapes: list[tf.TensorShape] = []
     with keeping_latest(template._store), contextlib.suppress(Exception):
         trace_once(measure, *tf.nest.map_structure(resized, (args, kwargs)))
-    return widths[-1]
+    return any(shape.rank == 2 and shape[0] in (batch, None) and shape[1] == steps for shape in shapes)

@@ -436,3 +436,11 @@ def test_a_compiled_layer_passes_masks_in_every_mode(is_inside, is_functional):
         keras.Sequential([keras.Input([4], dtype="int32"), first, last]) if is_functional else lambda x: last(first(x))
     )
     assert_close([model(ids), model(ids), tf.function(model)(ids)], [np.float32([[3]])] * 3)
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+def test_a_mask_goes_with_scores_that_are_reshaped_to_a_fixed_length(batch):
+    scores = as_layer(template("scores")(lambda h, mask=None: tf.reshape(tf.reduce_sum(h, -1), [-1, 3])))
+    inputs = keras.Input([3], batch_size=batch, dtype="int32")
+    model = keras.Sequential([inputs, layers.Embedding(4, 5, mask_zero=True), scores, layers.Softmax()])
+    assert_close(model(np.int32([[1, 1, 0]] * 3)), np.float32([[0.5, 0.5, 0]] * 3))
