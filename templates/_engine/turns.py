@@ -51,6 +51,7 @@ class Turns:
     _may_skip_equal_turns = False
     # For each list in which a turn is known by its position: its length, and the item if that is an integer.
     _lists: tuple[tuple[int, int | None], ...] = ()
+    _named_positions: tuple[int, ...] = ()  # Of the turns that go by a name, which several items may turn out to have.
     _choices: tuple[tuple[int, bool], ...] = ()  # Indices of turns with several candidates, and whether they may skip.
 
     def __init__(self, call: Call, stack: Stack, layer_step: int | None = None, is_named: bool = False) -> None:
@@ -100,6 +101,8 @@ class Turns:
         number = loop.enumerated_number(frame) if type(turn) is int else None
         if number is not None or (turn is None and positions):
             self._lists += ((length, number),) if (length := loop.length_of_list(frame)) else ()
+        if turn is None and is_named and not positions:
+            self._named_positions += tuple(at for at in loop.positions(frame, may_skip)[:1] if type(at) is int)
         if turn is None and positions:
             if len(positions) > 1:
                 self._choices += ((len(self.found), may_skip),)
@@ -155,6 +158,13 @@ class Turns:
             return
         for depth, (length, number) in enumerate(self._lists):
             self._check_list(place._replace(turns=(*place.turns, count, depth)), length, number)
+        for depth, position in enumerate(self._named_positions):
+            known = self._first(place._replace(turns=(*place.turns, count, depth)), "position", position)
+            if position != known and place in store.skippable:
+                raise call.refuse(
+                    f"{call.where(sys._getframe())} is in a loop in which several items have one name, and this call "
+                    f"has other items of that name, so it cannot tell which were meant. {_ADVICE}"
+                )
         first = store.by_place.get(Key(place, 0))
         is_being_made = first.making_call is not None if first else place not in store.skippable
         if call.is_first or is_being_made:

@@ -318,3 +318,17 @@ def test_a_name_reaches_a_scope_through_a_decorator_and_a_closure(first, then):
 
     model = template("model")(lambda *starts: [block(start, f"b{start:.0f}") for start in starts if start > 0])
     assert_close([first(model)(2.0, 3.0, 5.0), then(model)(5.0, 2.0)], [2, 3, 5, 5, 2])
+
+
+@both_orders
+@pytest.mark.parametrize("make", [named_variable, named_layer])
+def test_a_name_that_several_items_have_does_not_tell_them_apart(first, then, make):
+    starts = [2.0, 3.0, 5.0, 17.0]
+
+    @template
+    def model(skipped):
+        return [make(start, "small" if start < 9 else "large") for start in starts if start != skipped]
+
+    assert_close([first(model)(2.0), then(model)(2.0)], [3, 5, 17] * 2)
+    with pytest.raises(TemplateError, match="several items have one name"):
+        then(model)(3.0)
