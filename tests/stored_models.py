@@ -4,7 +4,7 @@ import sonnet as snt
 import tensorflow as tf
 from support import keras, v1
 
-from templates import get_variable, make_template, once, template
+from templates import get_variable, make_template, once, scope, template
 
 X = tf.constant([[1.0, 2.0, 3.0], [-1.0, 0.5, 0.0]])
 
@@ -172,3 +172,37 @@ def with_kept_models():
 def with_a_note(x):
     tf.Variable("", trainable=False, name="note")
     return make_template("trunk", lambda x: keras.layers.Dense(3)(x))(x) * tf.Variable(2.0, name="gain")
+
+
+def in_loops(x, tasks=("a", "b"), skipped=None):
+    """Each kind of turn that a pickle has a key for."""
+    for index in range(2):
+        if index != skipped:
+            x = x + tf.Variable(lambda: tf.random.normal([3]))
+    for task in sorted(tasks):
+        x = keras.layers.Dense(3)(x) * len(task)
+    for index, units in enumerate([3, 3]):
+        with scope(f"block_{index}"):
+            x = keras.layers.Dense(units)(x) + inner(x)
+    for gain in {"low": 0.5, "high": 2.0}.values():
+        x = x + gain * tf.Variable(lambda: tf.random.normal([3]), name="shift")
+    for rate in [0.5, 0.25]:
+        x = x + rate * make_template("child", inner)(x)
+    for rate in (0.5, 0.25):
+        with scope(f"rate_{rate}"):
+            x = x + tf.Variable(lambda: tf.random.normal([3]), name="w")
+    for _, units in zip("ab", [3, 3]):
+        with v1.variable_scope(None, default_name="unit"):
+            x = x @ get_variable("w", [3, units])
+    return tf.add_n([tf.tanh(keras.layers.Dense(3)(x)) for _ in range(2)])
+
+
+def named_rnns(x):
+    steps = tf.stack([x, 2 * x], 1)
+    steps = keras.layers.LSTM(3, return_sequences=True, name="encoder")(steps)
+    steps = keras.Sequential([keras.layers.GRU(3, return_sequences=True)], name="middle")(steps)
+    return keras.layers.LSTM(3, name="left")(steps) - once(lambda: keras.layers.SimpleRNN(3, name="right"))(steps)
+
+
+def with_a_lambda(x):
+    return x * get_variable("w", [3], regularizer=lambda w: tf.reduce_sum(w))

@@ -150,6 +150,21 @@ def test_a_cache_that_a_later_call_fills(mode, cached, make):
 
 
 @both_modes
+def test_a_cache_that_is_passed_as_an_argument(mode):
+    @template
+    def model(cache, key):
+        if key not in cache:
+            cache[key] = tf.Variable(1.0)
+        return cache[key] + 0
+
+    cache = {}
+    assert_close([mode(model)(cache, "a"), model(cache, "a")], [1, 1])
+    for given in ({}, cache):
+        with pytest.raises(TemplateError, match="two keys would share one variable"):
+            mode(model)(given, "b")
+
+
+@both_modes
 def test_a_parent_keeps_only_the_children_that_it_made(mode):
     @template
     def parent(passed):

@@ -21,6 +21,7 @@ from templates._features import origins
 GOLDEN = ROOT / "tests" / "golden"
 KERAS = "keras3" if KERAS_3 else "keras2"
 OURS = ("checkpoint", "checkpoint_with_origins")
+WHOLE = {"loops": stored_models.in_loops, f"{KERAS}_named_rnns": stored_models.named_rnns}
 
 
 def expected(name):
@@ -97,9 +98,45 @@ def test_a_keras_file_with_a_string_and_a_frozen_child():
     assert model.layers[0].template.named_variables["note"].numpy() == b"saved"
 
 
+@both_modes
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("name", WHOLE)
+def test_loops_scopes_and_named_rnns(name, is_built, mode):
+    restored, from_checkpoint, from_arrays = models = [template(WHOLE[name]) for _ in range(3)]
+    for model in models if is_built else ():
+        model.build(X)
+    status = tf.train.Checkpoint(m=restored).read(str(GOLDEN / name))
+    from_checkpoint.load(GOLDEN / name)
+    from_arrays.load(GOLDEN / f"{name}.npz")
+    assert_close([mode(model)(X) for model in models], expected(name) * 3)
+    status.assert_consumed()
+
+
+@both_modes
+def test_a_pickle_with_loops_and_scopes(mode):
+    model = pickle.loads((GOLDEN / "loops.pickle").read_bytes())
+    assert_close([mode(model)(X, tasks=["b"], skipped=0), mode(model)(X)], expected("loops_pickle"))
+
+
+def test_a_pickle_of_a_pickle_that_lost_its_regularizer():
+    model = pickle.loads((GOLDEN / "twice.pickle").read_bytes())
+    assert_close([model(X), *model.losses], expected("twice_pickle"))
+
+
 def write(name):
     path = str(GOLDEN / name)
-    if name == "kept_models":
+    if name in WHOLE:
+        outputs = [(model := template(WHOLE[name]))(X)]
+        tf.train.Checkpoint(m=model).write(path)
+        np.savez(path, **{key: variable.numpy() for key, variable in model.named_variables.items()})
+    elif name == "loops_pickle":
+        outputs = [(model := template(stored_models.in_loops))(X)]
+        outputs.insert(0, model(X, tasks=["b"], skipped=0))
+        (GOLDEN / "loops.pickle").write_bytes(pickle.dumps(model))
+    elif name == "twice_pickle":
+        outputs = [(model := template(stored_models.with_a_lambda))(X), *model.losses]
+        (GOLDEN / "twice.pickle").write_bytes(pickle.dumps(pickle.loads(pickle.dumps(model))))
+    elif name == "kept_models":
         outputs = [(model := stored_models.with_kept_models())(X)]
         tf.train.Checkpoint(m=model).write(path)
     elif name == "keras3_frozen":
