@@ -6,10 +6,11 @@ with _versions.explaining_moved_names():
     from . import _self_check  # noqa: F401
     from ._cells import wrap_cell
     from ._decorators import make_template, template
+    from ._engine.tf1 import quick_layers  # noqa: F401 (they plug in on import)
     from ._errors import TemplateError
-    from ._features import graph_names, quick_layers  # noqa: F401 (they plug in on import)
-    from ._features.outputs import expose
     from ._inside import get_variable, once, scope, scratch
+    from ._inspect import op_names  # noqa: F401 (they plug in on import)
+    from ._inspect.outputs import expose
     from ._install import install
     from ._layers import as_layer
     from ._template import Template

@@ -8,15 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from ._compat import keras_hosts, keras_layers, keras_rnns, keras_state, tf_tracing
-from ._compat.tf_tracing import unconverted
-from ._engine.adoption import adopt
+from ._compat.keras import keras_hosts, keras_layers, keras_rnns, keras_state
+from ._compat.tf import tf_tracing
+from ._compat.tf.tf_tracing import unconverted
+from ._copies.cloning import fresh_twin
 from ._engine.call import Call, Mode, Plugin, running
+from ._engine.ownership.adoption import adopt
 from ._engine.run import WATCHER, run
 from ._errors import refusal
-from ._features import hosting
-from ._features.cloning import fresh_twin
-from ._features.symbolic import call_as_layer, has_keras_input
+from ._keras import host_layers
+from ._keras.keras_inputs import call_as_layer, has_keras_input
 from ._state.entries import VariableEntry
 from ._state.store import Store
 from ._template import Template, check_arguments
@@ -85,7 +86,7 @@ class Cell(Template[..., Any], hidden=["_sizes", "_output"]):
 
     def build_as_cell(self, build: keras_rnns.Build) -> None:
         """Makes the variables as a Keras layer around the cell is built, which has not traced a call by then."""
-        hosting.lend(build.layer, self)
+        host_layers.lend(build.layer, self)
         if self.built or build.is_called_next or (running.call and running.call.mode is not Mode.KEEP):
             return
         dtype = tf.as_dtype(build.input_dtype or "float32")

@@ -1,4 +1,4 @@
-"""`compile=True`: decides whether a call runs a graph or the function. `_features/compiling` has the graphs."""
+"""`compile=True`: decides whether a call runs a graph or the function. `_compile` has the graphs."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from ._compat import keras_calls, tf_graphs
-from ._compat.keras_state import watch_layers
-from ._compat.tf_tracing import trace_once, unconverted
+from ._compat.keras import keras_calls
+from ._compat.keras.keras_state import watch_layers
+from ._compat.tf import tf_graphs
+from ._compat.tf.tf_tracing import trace_once, unconverted
+from ._compile import nests, shared_graphs
+from ._compile.graphs import Graphs
+from ._compile.nests import Arguments
+from ._compile.specs import Specs
 from ._engine.call import Plugin, running
 from ._engine.run import WATCHER, run
-from ._features.compiling import nests, repeats
-from ._features.compiling.graphs import Graphs
-from ._features.compiling.nests import Arguments
-from ._features.compiling.specs import Specs
-from ._features.freezing import graph_key
-from ._features.losses import KeepsLosses, replace_latest
-from ._features.symbolic import call_as_layer, has_keras_input
+from ._keras.freezing import graph_key
+from ._keras.keras_inputs import call_as_layer, has_keras_input
+from ._keras.losses import KeepsLosses, replace_latest
 from ._state.store import Store
 from ._template import Template
 
@@ -32,13 +33,13 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
     """A template with `compile=True`: eager calls run a cached graph."""
 
     _graphs: Graphs
-    _repeats: repeats.Repeats
+    _repeats: shared_graphs.Repeats
     _uses_xla = False
     _returns_masks = False  # Whether a trace has returned a tensor with a Keras mask.
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         super()._attach(func, store)
-        self.__dict__.update(_graphs=Graphs(self, self._uses_xla), _repeats=repeats.Repeats())
+        self.__dict__.update(_graphs=Graphs(self, self._uses_xla), _repeats=shared_graphs.Repeats())
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """Makes the variables by tracing. After that, one graph serves all inputs that fit the `tf.TensorSpec`s."""
@@ -70,7 +71,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         elif tf.config.functions_run_eagerly():
             return run(self, self._func, args, kwargs)
         elif not (self._uses_xla or tf_graphs.executing_eagerly()):
-            call = repeats.describe(inherited, (args, kwargs))
+            call = shared_graphs.describe(inherited, (args, kwargs))
             if call and self._repeats.may_share(graph_key(store), call):
                 if parent or is_in_layer:
                     return self._announced(lambda: self._repeat(call), args, kwargs)
@@ -101,7 +102,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats"]):
         result = run(self, self._func, *self._without_graphs(*_without_masks((args, kwargs))))
         return _without_masks(_with_tensors(result, (np.ndarray, int, float, str, tf.Variable)))
 
-    def _repeat(self, call: repeats.TracedCall) -> Any:
+    def _repeat(self, call: shared_graphs.TracedCall) -> Any:
         outputs = self._repeats.call(self, graph_key(self._store), call)
         return run(self, self._func, *call.arguments) if outputs is None else self._result(outputs)
 

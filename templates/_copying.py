@@ -12,14 +12,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from ._compat import tf_functions, tf_ops
+from ._compat.tf import tf_functions, tf_ops
+from ._copies import pickling, unpickling
+from ._copies.captures import Captures
+from ._copies.copied_children import Copied, Same, describe_children
+from ._copies.stand_ins import IN_A_GRAPH
 from ._errors import PACKAGE, TemplateError, refusal
-from ._features import origins, pickling, unpickling
-from ._features.captures import Captures
-from ._features.copied_children import Copied, Same, describe_children
-from ._features.stand_ins import IN_A_GRAPH
-from ._stack.reach import Reach, owned_by
-from ._stack.sites import describe
+from ._frames.heap_walk import Reach, owned_by
+from ._frames.sites import describe
+from ._saving.origins import origin_check
 from ._state.store import Store
 
 _FORMAT = 2
@@ -54,11 +55,11 @@ def _state_of(template: Any, by_value: tuple[str, ...], is_deep: bool) -> dict[s
         tf_functions.pickle_without_traces(function, _reduce_traced)
     obstacle = functools.partial(_obstacle, is_optional=template.built, needs_name=not (is_deep or by_value))
     sent = [function for function in captures.functions if _is_in(function.__globals__.get("__name__"), by_value)]
-    unchecked = template._store.part(origins.Unpickled).saved
+    unchecked = template._store.part(origin_check.Unpickled).saved
     return state | {
         "store": pickling.state_of(template._store, owned, Reach([template.func])),
         "stand_ins": describe_children(template, captures, owned, is_deep, obstacle),
-        "origins": unchecked if is_deep or sent else origins.describe(template._store),
+        "origins": unchecked if is_deep or sent else origin_check.describe(template._store),
         "has_code": is_deep or bool(sent),
         # Places are read from the source, which a worker on another machine does not have.
         "sources": [_source_of(function) for function in sent],
@@ -138,7 +139,7 @@ def restore(template: Any, state: dict[str, Any]) -> None:
     for source in state.get("sources", ()):
         _give_source(source["function"], source["file"], source["lines"])
     unpickling.fill(store, state["store"], state["format"], state.get("has_code", False))
-    store.part(origins.Unpickled).expect(store, state.get("origins", {}))
+    store.part(origin_check.Unpickled).expect(store, state.get("origins", {}))
     store.attach(Copied(template.func, store, state["stand_ins"], state.get("outside_variables")))
 
 

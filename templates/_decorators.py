@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from ._compat.tf_tracing import unconverted
+from ._compat.tf.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
-from ._engine.scopes import open_scope
+from ._engine.tf1.scopes import open_scope
 from ._methods import Method, is_method
 from ._template import Template, check_arguments
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from ._compat.tf_tracing import PassesThrough
+from ._compat.tf.tf_tracing import PassesThrough
 
 PACKAGE = __name__.rpartition(".")[0]
 _MOST_NAMES_SHOWN = 20

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from ._compat.tf_graphs import SCOPE
-from ._compat.tf_tracing import unconverted
-from ._engine.by_name import replay
+from ._compat.tf.tf_graphs import SCOPE
+from ._compat.tf.tf_tracing import unconverted
 from ._engine.call import current_call, running
+from ._engine.creating.scratch import scratching
 from ._engine.once import keep
-from ._engine.scopes import named_scope
-from ._engine.scratch import scratching
+from ._engine.tf1.by_name import replay
+from ._engine.tf1.scopes import named_scope
 from ._errors import TemplateError
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ._compat.tf_exports import TENSORFLOWS, modules_with
+from ._compat.tf1.v1_exports import TENSORFLOWS, modules_with
 from ._decorators import make_template
 
 

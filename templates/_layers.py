@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from ._cells import Cell
-from ._compat import keras_hosts, keras_layers
-from ._compat.tf_tracing import unconverted
+from ._compat.keras import keras_hosts, keras_layers
+from ._compat.tf.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
 from ._errors import TemplateError
-from ._features import hosting, masks, symbolic
+from ._keras import host_layers, keras_inputs, masks
 from ._template import Template
 
 keras = tf.keras
@@ -39,7 +39,7 @@ def as_layer(template: Template[..., Any]) -> Any:
     return TemplateLayer(template, name=keras_layers.unique_layer_name(keras, template.name))
 
 
-symbolic.LAYER_MAKERS.append(as_layer)
+keras_inputs.LAYER_MAKERS.append(as_layer)
 
 
 @_register
@@ -50,7 +50,7 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
         # The function sees its inputs as they are, as it does outside Keras.
         super().__init__(**{"autocast": False, **options})
         self.template, self.steps = template, masks.Steps()
-        hosting.lend(self, template)
+        host_layers.lend(self, template)
         if not options.get("trainable", True) and template.trainable:
             template.trainable = False
         parameters = inspect.signature(template.func).parameters

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from ._compat import keras_layers, tf_checkpoints
+from ._compat.keras import keras_layers
+from ._compat.tf import tf_checkpoints
+from ._copies.captures import DecoratedMethod
 from ._engine.call import running
 from ._errors import refusal
-from ._features.captures import DecoratedMethod
-from ._stack.sites import remember_source
+from ._frames.sites import remember_source
 from ._template import Template
 
 _binding = threading.RLock()

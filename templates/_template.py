@@ -12,20 +12,26 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 import tensorflow as tf
 
 from . import _copying
-from ._compat import keras_files, tf_checkpoints, tf_graphs, tf_tracing
+from ._children import Inner, ModuleView, children_of
+from ._compat.keras import keras_files
+from ._compat.tf import tf_checkpoints, tf_graphs, tf_tracing
+from ._copies import cloning
+from ._copies.stand_ins import store_in_use
 from ._engine.call import running
-from ._engine.children import store_for
+from ._engine.ownership.children import store_for
 from ._engine.run import run
 from ._errors import TemplateError, refusal
-from ._features import checkpoints, cloning, freezing, keras_saving, loading, summary, variants
-from ._features.addresses import OwnTemplate
-from ._features.children import Inner, ModuleView, children_of
-from ._features.losses import LatestLosses, regularization_terms
-from ._features.matching import LoadReport
-from ._features.stand_ins import store_in_use
-from ._features.symbolic import call_as_layer, has_keras_input
-from ._stack.sites import remember_source
+from ._frames.sites import remember_source
+from ._inspect import summary
+from ._keras import freezing
+from ._keras.keras_inputs import call_as_layer, has_keras_input
+from ._keras.losses import LatestLosses, regularization_terms
+from ._saving import checkpoints, keras_saving
+from ._saving.load import loading
+from ._saving.load.matching import LoadReport
+from ._saving.origins.addresses import OwnTemplate
 from ._state.store import HasStore, Store
+from ._values import variants
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -2,7 +2,7 @@
 
 from types import FrameType
 
-from .roles import KERAS_PACKAGES
+from .libraries import KERAS_PACKAGES
 
 
 def is_rnn_loop(frame: FrameType) -> bool:

@@ -3,7 +3,7 @@
 import enum
 from types import FrameType
 
-KERAS_PACKAGES = ("keras", "tf_keras")
+from .libraries import KERAS_PACKAGES
 
 
 class Role(enum.Enum):

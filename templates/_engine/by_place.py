@@ -5,20 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import tf_graphs
 from .._compat.roles import Role
-from .._stack.owners import all_methods, owners_in
+from .._compat.tf import tf_graphs
+from .._frames.owners import all_methods, owners_in
 from .._state.entries import Spec, VariableEntry
-from . import caches
 from .call import Call, Mode
 from .checks import check_fits
-from .creation import make, outside_traces, shape_and_dtype, traced_shape_and_dtype
-from .identity import Request
-from .initial_values import shapes_behind
-from .recording import find_again, hand_to_layer, new_entry, note_functions, record
-from .scratch import is_fresh, make_fresh
-from .temporaries import Suspect, check_learning_rate, check_not_a_metric
-from .writes import watch_writes
+from .creating.creation import make, outside_traces, shape_and_dtype, traced_shape_and_dtype
+from .creating.scratch import is_fresh, make_fresh
+from .first_values.initial_values import shapes_behind
+from .first_values.temporaries import Suspect, check_learning_rate, check_not_a_metric
+from .first_values.writes import watch_writes
+from .ownership import caches
+from .ownership.recording import find_again, hand_to_layer, new_entry, note_functions, record
+from .place.requests import Request
 
 _SCRATCH = Mode.SCRATCH
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from .._compat.tf_graphs import SCOPE
+from .._compat.tf.tf_graphs import SCOPE
 from .._errors import TemplateError, refusal
-from .._stack import births
-from .._stack.frames import location
-from .._stack.reach import Reach
+from .._frames import object_ages
+from .._frames.heap_walk import Reach
+from .._frames.stack import location
 from .._state.entries import Entry, Key, VariableEntry
 from .._state.store import Store
-from .passes import Passes
+from .pass_counts import Passes
 
 T = TypeVar("T")
 
@@ -190,9 +190,9 @@ class Call:
         """Whether an object was there before the call, or belongs to `once`."""
         if id(owner) not in (known := self.part(_Ages)):
             objects = self.store.objects
-            is_old = not births.is_newer(owner, self)
+            is_old = not object_ages.is_newer(owner, self)
             # Only a `once` object that is itself new can hold a new object.
-            is_kept = not is_old and objects and births.is_newer(objects[-1], self) and self.is_from_once(owner)
+            is_kept = not is_old and objects and object_ages.is_newer(objects[-1], self) and self.is_from_once(owner)
             known[id(owner)] = (owner, bool(is_old or is_kept))
         return known[id(owner)][1]
 

@@ -4,10 +4,10 @@ from types import FrameType
 
 from .._compat.roles import Role
 from .._errors import TemplateError, refusal
-from .._stack import idioms
-from .._stack.frames import Stack
-from .._stack.loops import value_of
-from .._stack.owners import has_folder
+from .._frames import idioms
+from .._frames.loops import value_of
+from .._frames.owners import has_folder
+from .._frames.stack import Stack
 from .._state.entries import Spec, VariableEntry, spec_of
 from .call import Call
 

@@ -4,16 +4,18 @@ import functools
 from types import GeneratorType
 from typing import Any
 
-from .._compat import keras_layers, tf_ops
-from .._stack.reach import Reach
+from .._compat.keras import keras_layers
+from .._compat.libraries import is_placeholder_class
+from .._compat.tf import tf_ops
+from .._frames.heap_walk import Reach
 from .._state.entries import Entry
 from .._state.store import ChildEntry, InnerEntry
-from . import global_step
 from .call import BEFORE_FIRST_CALLS, Call
-from .claims import claim_if_optimizers
-from .scopes import open_scope
-from .warm_start import WarmStart
-from .watching import Watch, look_for_hidden_children
+from .first_values.op_watch import Watch, look_for_hidden_children
+from .tf1 import global_step
+from .tf1.scopes import open_scope
+from .tf1.warm_start import WarmStart
+from .thread_locks import claim_if_optimizers
 
 LAZY = frozenset({GeneratorType, map})  # Results that run code after the call has returned.
 running_first_calls: dict[Call, None] = {}
@@ -79,7 +81,7 @@ def check_result(call: Call, result: Any) -> None:
             leaves += leaf.values() if type(leaf) is dict else leaf
         elif type(leaf) in LAZY and _may_make_variables(leaf) and not call.is_outside(leaf):
             raise _made_later(call, leaf, "Return a list of its items.")
-        elif keras_layers.is_placeholder_class(type(leaf)) and not call.parent:
+        elif is_placeholder_class(type(leaf)) and not call.parent:
             raise call.refuse(
                 "it returns one of Keras's placeholders, from which a model would miss some of its variables and "
                 "train others twice. Pass the keras.Input to the template as an argument."

@@ -8,20 +8,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_state, tf_graphs
-from .._stack import births
-from .._stack.frames import follow
-from .._stack.owners import has_folder
+from .._compat.keras import keras_state
+from .._compat.tf import tf_graphs
+from .._frames import object_ages
+from .._frames.owners import has_folder
+from .._frames.stack import follow
 from .._state.entries import Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore
-from . import adoption
 from .call import Call, Mode
 from .checks import check_new
-from .claims import claim, claim_if_optimizers, release
-from .creation import create_scratch, make, outside_traces
-from .identity import Asker, Request
-from .recording import check_may_be_new, find_again, note_functions, path_for
-from .writes import watch_writes
+from .creating.creation import create_scratch, make, outside_traces
+from .first_values.writes import watch_writes
+from .ownership import adoption
+from .ownership.recording import check_may_be_new, find_again, note_functions, path_for
+from .place.requests import Asker, Request
+from .thread_locks import claim, claim_if_optimizers, release
 
 _Made = list[tuple[VariableEntry, Asker]]
 
@@ -82,7 +83,7 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
     entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True, making_call=call)
     call.at_end(entry.end_making)
     claim(call, entry)
-    older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not births.is_newer(leaf, call)]
+    older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not object_ages.is_newer(leaf, call)]
     with call.store.lock:
         _list(call, entry, name, made, older)
         note_functions([entry, *(part for part, _ in made)], follow(frame, call.frame).marks)
@@ -91,7 +92,7 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
 
 def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: list[Any]) -> None:
     store, value, folder = call.store, entry.value, call.scope.folder
-    if isinstance(value, tf.Variable) and not made and births.is_newer(value, call):
+    if isinstance(value, tf.Variable) and not made and object_ages.is_newer(value, call):
         # A copy, or one of a subclass, which TensorFlow's creators do not hear of.
         made.append((VariableEntry(value=value, where=entry.where, is_kept=True), Asker(call, None, call.frame)))
     layers = list(filter(has_folder, tf.nest.flatten(value)))

@@ -8,26 +8,28 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat import keras_layers, keras_state, tf_graphs, tf_tracing
-from .._compat.keras_state import watch_layers
-from .._compat.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
+from .._compat.keras import keras_layers, keras_state
+from .._compat.keras.keras_state import watch_layers
+from .._compat.tf import tf_graphs, tf_tracing
+from .._compat.tf.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
 from .._errors import TemplateError, refusal
-from .._stack.births import next_number, running_calls
-from .._stack.frames import follow
-from .._stack.sites import remembered_source
-from .._stack.tracebacks import readable
+from .._frames.object_ages import next_number, running_calls
+from .._frames.sites import remembered_source
+from .._frames.stack import follow
+from .._frames.tracebacks import readable
 from .._state.entries import ObjectEntry, VariableEntry
 from .._state.store import HasStore, Store
-from . import constructions, first_call
+from . import first_call
 from .by_place import creator
 from .call import LAYER_HOOKS, Call, Plugin, running
 from .checks import backend_refusal
-from .children import list_from_thread, list_in_parent
-from .claims import wait_until_built
 from .first_call import LAZY, running_first_calls
-from .recording import note_functions
-from .scopes import OpenedScopes, open_scope, store_to_run
-from .watching import note_traced
+from .first_values.op_watch import note_traced
+from .ownership.children import list_from_thread, list_in_parent
+from .ownership.recording import note_functions
+from .place import constructions
+from .tf1.scopes import OpenedScopes, open_scope, store_to_run
+from .thread_locks import wait_until_built
 
 
 @tf_tracing.unconverted

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from .._compat import tf_graphs, versions
+from .._compat import versions
+from .._compat.tf import tf_graphs
 from .._engine.call import BEFORE_FIRST_CALLS
 from .._errors import TemplateError
 

@@ -10,7 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from .._cells import wrap_cell
-from .._compat import keras_layers, keras_state, roles, tf_graphs, tf_tracing
+from .._compat import roles
+from .._compat.keras import keras_layers, keras_state
+from .._compat.tf import tf_graphs, tf_tracing
 from .._decorators import make_template, template
 from .._errors import TemplateError
 from .._inside import get_variable, scratch

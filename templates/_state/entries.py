@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._compat import tf_variables
-from .._compat.keras_layers import Settings, Weight
+from .._compat.keras.keras_layers import Settings, Weight
+from .._compat.tf import tf_variables
 
 
 class Place(NamedTuple):

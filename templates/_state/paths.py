@@ -96,3 +96,12 @@ class Paths:
 
 def _with_folders(path: str) -> Iterator[str]:
     return itertools.accumulate(path.split("/"), "{}/{}".format)
+
+
+def is_seed(path: str) -> bool:
+    """Whether a path is that of Keras's random state. It is no parameter, and a file may have it or lack it."""
+    return path.rpartition("/")[2].startswith("seed_generator_state")
+
+
+def numbered(base: str, number: int) -> str:
+    return f"{base}_{number}" if number else base

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from .._compat.tf_scopes import ScopeBase
-from .._stack.reach import Opaque
+from .._compat.tf1.v1_scopes import ScopeBase
+from .._frames.heap_walk import Opaque
 from .entries import Entry, Key, ObjectEntry, Place, VariableEntry, spec_of
 from .paths import Paths
-from .published import Names, Published
+from .tf1_collections import Names, Published
 from .waiting import Waiting
 
 T = TypeVar("T")

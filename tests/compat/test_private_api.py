@@ -12,10 +12,11 @@ from private_names import offences
 from support import KERAS_3, keras, python, v1
 
 from templates import template
-from templates._compat import keras_files, tf_graphs, tf_tracing
+from templates._compat.keras import keras_files
 from templates._compat.roles import Role
-from templates._engine.scopes import Scope
-from templates._stack.frames import follow
+from templates._compat.tf import tf_graphs, tf_tracing
+from templates._engine.tf1.scopes import Scope
+from templates._frames.stack import follow
 
 
 def roles_under(run):

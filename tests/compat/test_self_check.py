@@ -14,10 +14,11 @@ import tensorflow as tf
 from support import KERAS_3, TF_VERSION, keras, python, v1
 
 from templates import TemplateError, _self_check, template
-from templates._compat import tf_tracing, versions
+from templates._compat import versions
 from templates._compat.roles import Role
+from templates._compat.tf import tf_tracing
+from templates._frames import sites
 from templates._self_check import probes
-from templates._stack import sites
 
 KERAS_2 = not KERAS_3
 HAS_FILES = "Keras's files" in probes.PROBES

@@ -14,7 +14,7 @@ from trial import NeedlessRefusal, Trial, WrongAnswer
 from writer import source_of
 
 from templates import TemplateError
-from templates._features import origins
+from templates._saving.origins import origin_check
 
 HARMLESS = {
     "renamed helpers": (r"\b(part|function)(\d+)\b", r"\1_renamed\2"),
@@ -41,7 +41,7 @@ class EditTrial(Trial):
         if not self._build(self.source, step):
             return
         self._saved = tf.train.Checkpoint(model=self._module.model).write(str(self._folder / "state"))
-        self._described = origins.describe(self._module.model._store)
+        self._described = origin_check.describe(self._module.model._store)
         for name, (pattern, replacement) in HARMLESS.items():
             self._restore(name, re.sub(pattern, replacement, self.source), step, is_harmless=True)
         self._restore("swapped statements", source_of(_swapped(self._program), self._layer_names), step)
@@ -62,7 +62,7 @@ class EditTrial(Trial):
             return
         model = self._module.model
         # A chosen name is the user's word for what a variable is. A counter has counted other calls.
-        automatic = self._described.keys() & origins.describe(model._store).keys()
+        automatic = self._described.keys() & origin_check.describe(model._store).keys()
         variables = {path: v for path, v in model.named_variables.items() if path in automatic and v.trainable}
         expected = {path: variable.numpy().item() for path, variable in variables.items()}
         try:

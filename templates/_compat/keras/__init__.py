@@ -1,0 +1,1 @@
+"""The private names of Keras 2 and Keras 3."""

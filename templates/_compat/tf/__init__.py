@@ -1,0 +1,1 @@
+"""The private names of TensorFlow 2."""

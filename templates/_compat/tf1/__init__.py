@@ -1,0 +1,1 @@
+"""The private names of TF1's variable scopes and stores."""

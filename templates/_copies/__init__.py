@@ -1,0 +1,1 @@
+"""Clones, deep copies and pickles."""

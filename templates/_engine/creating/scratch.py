@@ -1,0 +1,62 @@
+"""`scratch()`: which of the variables that are made under it start afresh on each call."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from ..._compat.bytecode import first_argument
+from ..._compat.keras import keras_layers
+from ..._frames import idioms
+from ..._frames.owners import kind_of
+from ..._frames.stack import follow
+from ..call import Call, Mode
+from .creation import create_scratch
+
+
+class _Openers(list[FrameType]):
+    """For one call: the frames that have a `scratch()` open, innermost last."""
+
+
+@contextlib.contextmanager
+def scratching(call: Call, opener: FrameType) -> Iterator[None]:
+    openers, before = call.part(_Openers), call.switch_mode(Mode.SCRATCH)
+    openers.append(opener)
+    try:
+        yield
+    finally:
+        openers.pop()
+        call.switch_mode(before)
+
+
+class _Fresh(dict[int, Any]):
+    """For one call: the variables that it has made afresh, by id."""
+
+
+def make_fresh(call: Call, options: dict[str, Any]) -> Any:
+    variable = create_scratch(options)
+    return call.part(_Fresh).setdefault(id(variable), variable)
+
+
+def is_fresh(call: Call, frame: FrameType) -> bool:
+    """False if an object from outside or from `once` is making its own weights. It would not ask for them again."""
+    opener = call.part(_Openers)[-1]
+    frames = (outer for outer, _ in traceback.walk_stack(frame))
+    stack = follow(frame, next((outer for outer in frames if outer is opener or outer is call.frame), None))
+    is_cached = any(idioms.is_cache_miss(step.site) for step in stack.steps[:2])
+    for method in stack.methods:
+        owner, name = first_argument(method), method.f_code.co_name.removeprefix("tf__")
+        if kind_of(owner) == "optimizer":
+            # A slot is as fresh as its variable.
+            return not call.is_outside(owner) or any(_is_for_a_fresh_one(call, each) for each in stack.methods)
+        if (is_cached or (name != "__init__" and keras_layers.is_building(owner, name))) and call.is_outside(owner):
+            return False
+    return True
+
+
+def _is_for_a_fresh_one(call: Call, method: FrameType) -> bool:
+    code = method.f_code
+    is_slots = code.co_argcount > 1 and re.search("slot$|from_reference$", code.co_name)
+    return bool(is_slots) and id(method.f_locals.get(code.co_varnames[1])) in call.part(_Fresh)

@@ -1,0 +1,203 @@
+"""Watches the ops of a first call, for what no request shows: where a value comes from, a variable that was made
+behind the creators' back, and a child in a function that has been traced already. Later calls are not watched."""
+
+import enum
+import functools
+import re
+import sys
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from ..._compat.tf import tf_graphs, tf_ops
+from ..._errors import PACKAGE
+from ..._frames.heap_walk import Reach
+from ..._frames.stack import follow
+from ..._state.store import HasStore
+from ..call import Call, Mode, Plugin, running
+from ..creating import lifting
+from ..ownership.children import list_unseen
+
+_MARK = "templates_origin"  # The attribute in which an eager tensor has the watches of whose arguments it is made.
+_RANDOM, _STATE = "random", "state"
+_ENGINE = f"{PACKAGE}._engine."
+
+
+class Origin(enum.Flag):
+    """What goes into a value."""
+
+    NOTHING = 0
+    ARGUMENTS = enum.auto()  # The values of the call's tensors or variables, and not just their shapes.
+    RANDOM = enum.auto()
+    STATE = enum.auto()  # The value of a variable.
+
+
+# For each graph: the templates that were called in it, other than through another template.
+_called_in: weakref.WeakKeyDictionary[tf.Graph, list[weakref.ref[HasStore]]] = weakref.WeakKeyDictionary()
+
+
+def note_traced(template: HasStore, call: Call) -> None:
+    for graph in tf_graphs.enclosing_graphs()[:-1]:
+        if call.parent and graph is call.parent.graph:
+            break
+        called = _called_in.setdefault(graph, [])
+        if (reference := weakref.ref(template)) not in called:
+            called.append(reference)
+
+
+def is_in_a_live_graph(handle: tf.Tensor) -> bool:
+    """Whether a traced call of a template uses a resource. Graphs that only found out shapes do not count."""
+    graphs = [graph for graph in list(_called_in) if not re.search("^build$|scratch_graph", graph.name)]
+    return any(captured is handle for graph in graphs for captured in graph.external_captures)
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, tf.Variable) or (isinstance(value, tf.Tensor) and value.dtype is tf.resource)
+
+
+def _arguments_of(call: Call) -> list[Any]:
+    leaves = tf.nest.flatten([*call.roots[1], *call.roots[2].values()], expand_composites=False)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, (tf.Tensor, tf.Variable))]
+    return tensors + [leaf.handle for leaf in tensors if isinstance(leaf, tf.Variable) and tf_ops.has_one_handle(leaf)]
+
+
+class Watch:
+    """One call's op callback."""
+
+    _token: object = None
+    _arguments: frozenset[int] = frozenset()
+
+    def __init__(self) -> None:
+        self._read: dict[int, Any] = {}  # The variables and handles that ops have read, by id.
+
+    def start(self, call: Call) -> None:
+        self._call, self._token = call, object()
+        try:
+            self._arguments = frozenset(map(id, _arguments_of(call)))
+        except (TypeError, RecursionError):  # `tf.nest` refuses a dict whose keys cannot be sorted, and a cycle.
+            self._arguments = frozenset()
+        call.at_end(functools.partial(tf_ops.stop_watching, self._see), first=True)
+        tf_ops.start_watching(self._see)
+        if (graph := tf_graphs.default_graph()).building_function and not tf_graphs.executing_eagerly():
+            version = graph.version
+            call.at_end(lambda: self._list_children(tf_ops.graphs_called_since(graph, version) if _called_in else []))
+
+    def has_made(self, value: Any) -> bool:
+        return id(value) in self._arguments or self._token in getattr(value, _MARK, ())
+
+    def has_computed_with(self, variable: tf.Variable) -> bool:
+        """Whether the user's code has read a variable eagerly."""
+        return id(variable) in self._read or (tf_ops.has_one_handle(variable) and id(variable.handle) in self._read)
+
+    def _note_reads(self, state: list[Any], frame: Any) -> None:
+        if state := [each for each in state if id(each) not in self._read]:
+            while frame and not str(frame.f_globals.get("__name__")).startswith(f"{PACKAGE}."):
+                frame = frame.f_back
+            if frame and frame.f_code.co_name == "run":  # Else it is ours, as to see what a regularizer gives.
+                self._read.update({id(each): each for each in state})
+
+    def _see(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        op_type = op_type if type(op_type) is str else op_type.decode()
+        if graph is None and outputs and op_type != "VarHandleOp":
+            values = tf_ops.value_inputs(op_type, inputs)
+            marks = {mark for value in values for mark in getattr(value, _MARK, ())}
+            marks |= {self._token} if not self._arguments.isdisjoint(map(id, values)) else set()
+            marks |= {_RANDOM} if tf_ops.is_random(op_type) else set()
+            if state := list(filter(_is_state, values)):
+                marks.add(_STATE)
+                self._note_reads(state, sys._getframe(1))
+            for output in outputs if marks else ():
+                if isinstance(output, tf_graphs.EagerTensor):
+                    setattr(output, _MARK, marks.union(getattr(output, _MARK, ())))
+        if running.call is self._call:
+            if graph is None and tf_ops.is_function_call(op_type):
+                self._list_children(tf_ops.graphs_being_called(sys._getframe(1)))
+            elif op_type == "VarHandleOp" and graph is self._call.store.graph:
+                self._check_variable(sys._getframe(1))
+            elif graph is None and self._call.graph and op_type in lifting.STATE_READS:
+                lifting.check_read_is_in_order(self._call, inputs[0], sys._getframe(1))
+
+    def _list_children(self, graphs: list[tf.Graph]) -> None:
+        for reference in [reference for graph in graphs for reference in _called_in.get(graph, ())]:
+            if (child := reference()) is not None:
+                list_unseen(child, self._call)
+                if self._call.graph:
+                    note_traced(child, self._call)
+
+    def _check_variable(self, frame: Any) -> None:
+        call, outer, frames = self._call, frame, []
+        while outer and outer is not call.frame:
+            if outer.f_globals.get("__name__", "").startswith(_ENGINE) and outer.f_back is not call.frame:
+                return
+            frames.append(outer)
+            outer = outer.f_back
+        selves = (each.f_locals.get("self") for each in frames)
+        variable = next((found for found in selves if isinstance(found, tf.Variable)), None)
+        if variable is not None and call.mode is Mode.RECORD:
+            may_be_kept = any(step.site.guards for step in follow(frame, call.frame).steps)
+            call.at_end(functools.partial(_refuse_unless_kept, call, variable, call.where(frame), may_be_kept))
+
+
+def _refuse_unless_kept(call: Call, variable: tf.Variable, where: str, may_be_kept: bool) -> None:
+    if not (may_be_kept and variable in Reach(call.roots)):
+        raise call.refuse(
+            f"the {type(variable).__name__} at {where} is made without TensorFlow's variable creators, as a copy or a "
+            "subclass of tf.Variable is, so it would be new on each call. Make it with once(lambda: ...) to keep it, "
+            "or under `with scratch():` for a fresh one."
+        )
+
+
+class KeepWatching(Plugin):
+    """Watches every call of a template that refers to a `tf.function` whose templates it has not yet called."""
+
+    def __init__(self, templates: list[HasStore]) -> None:
+        self._stores = weakref.WeakSet(template._store for template in templates)
+
+    def start(self, call: Call) -> None:
+        if not call.is_first and any(id(store) not in call.store.children for store in self._stores):
+            call.part(Watch).start(call)
+
+
+def look_for_hidden_children(call: Call) -> None:
+    """At the end of a first call. It follows functions alone, and so stays out of the user's data."""
+
+    def is_code(outer: Any, item: Any) -> bool:
+        return not issubclass(type(item), (HasStore, list, tuple, set)) and (callable(item) or _is_link(outer, item))
+
+    functions = [item for item in Reach(call.roots[:1], within=is_code).everything() if tf_ops.is_function(item)]
+    found = Reach([function.python_function for function in functions], within=is_code).everything()
+    listed = {id(entry.value) for _, entry in call.store.variables()}
+    templates = [item for item in found if issubclass(type(item), HasStore) and item._store is not call.store]
+    if hidden := [
+        t for t in templates if not t.built or any(id(e.value) not in listed for _, e in t._store.variables())
+    ]:
+        call.store.attach(KeepWatching(hidden))
+
+
+def _is_link(outer: Any, item: Any) -> bool:
+    """A closure's cell, a method's instance, or that instance's attributes."""
+    is_instance = getattr(type(outer), "__name__", "") == "method"
+    return (
+        type(item).__name__ == "cell" or is_instance or (type(item) is dict and getattr(outer, "__dict__", 0) is item)
+    )
+
+
+def origin_of(call: Call, value: Any) -> Origin:
+    """What is known to go into a value: from the graph in a trace, and eagerly from the watch of a first call."""
+    calls = [call]
+    while calls[-1].store.is_inner and calls[-1].parent:
+        calls.append(calls[-1].parent)
+    watches = [each.part(Watch) for each in calls]
+    arguments = {id(tensor) for each in calls if each.graph for tensor in _arguments_of(each)}
+    origin = Origin.NOTHING
+    for tensor in lifting.tensors_behind(value):
+        if _is_state(tensor) or _STATE in getattr(tensor, _MARK, ()):
+            origin |= Origin.STATE
+        if tensor is None or id(tensor) in arguments or any(watch.has_made(tensor) for watch in watches):
+            origin |= Origin.ARGUMENTS
+        elif _RANDOM in getattr(tensor, _MARK, ()) or (
+            lifting.is_symbolic(tensor) and tf_ops.is_random(tensor.op.type)
+        ):
+            origin |= Origin.RANDOM
+    return origin

@@ -1,0 +1,198 @@
+"""Watches the writes to some of a template's variables, through methods that only those variables are given.
+
+A temporary is refused when it is written. And an object that is made anew on each call would set its starting
+values again each time, undoing its training: those count on the first call only.
+"""
+
+import enum
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from ..._compat.bytecode import first_argument
+from ..._compat.keras import keras_layers
+from ..._compat.roles import Role
+from ..._compat.tf import tf_variables
+from ..._frames import idioms
+from ..._frames.owners import all_methods, kind_of, owners_in
+from ..._frames.sites import Site
+from ..._frames.stack import Stack, follow
+from ..._state.entries import VariableEntry
+from ..call import Call, running
+from ..creating.creation import lift_or_refuse
+from .initial_values import FirstValue
+from .temporaries import Asked
+
+_LOADING = {"set_weights", "load_weights", "load_own_variables", "adapt"}
+
+
+class _Purpose(enum.Enum):
+    """Why an object writes to a variable."""
+
+    UPDATE = enum.auto()
+    LOAD = enum.auto()  # `set_weights` and its kin.
+    BUILD = enum.auto()  # An object from outside is building, which it does only once.
+    START = enum.auto()  # In a constructor, in Keras's `build`, or behind a flag of the object's.
+    START_OR_RESET = enum.auto()  # In any other method, right after making it.
+    SET_UP = enum.auto()  # Anywhere else but in the object's call, as in `layer.kernel.assign(pretrained)`.
+
+
+class _Started(set[VariableEntry]):
+    """For one call: the variables whose starting value the user's code has set."""
+
+
+def watch_writes(entry: VariableEntry, has_owner: bool, made_in: set[Any] | None = None) -> None:
+    """`has_owner` says whether an object may give it a starting value, and `made_in` which functions made it."""
+    entry.set_writes(_Writes(entry, has_owner, made_in))
+
+
+class _Writes:
+    """Hears of each write to one variable."""
+
+    has_starting_value = False  # Whether an `assign` sets one on each call.
+
+    def __init__(self, entry: VariableEntry, has_owner: bool, made_in: set[Any] | None) -> None:
+        self._entry, self.has_owner, self._made_in = weakref.ref(entry), has_owner, made_in
+        self._starts: dict[str, FirstValue | None] = {}  # By site. None for an update.
+        tf_variables.intercept_writes(entry.value, self._write)
+
+    def _write(self, kind: str, value: Any, frame: FrameType, perform: Callable[[], Any]) -> Any:
+        call, entry = running.call, self._entry()
+        if call is None or entry is None:
+            return perform()
+        stack = follow(frame, call.frame)._replace(methods=all_methods(frame, call.frame))
+        if any(kind_of(owner) == "optimizer" for owner in owners_in(stack.methods, None)):
+            _check_temporary(call, entry, is_partial=False)
+            return perform()
+        purpose = _purpose(call, stack, self._made_in) if self.has_owner else _Purpose.UPDATE
+        is_users = _is_users(stack, frame)
+        if purpose is _Purpose.SET_UP and not (is_users and _may_be_set_up(entry, stack)):
+            purpose = _Purpose.UPDATE
+        if purpose is _Purpose.LOAD:
+            return self._load(call, entry, value, frame) if kind == "assign" else perform()
+        is_start = purpose is _Purpose.START or (purpose is _Purpose.START_OR_RESET and entry.value.trainable)
+        if is_start and kind == "partial" and not entry.is_kept:
+            raise _undoing(call, entry, frame, "writes a part of")
+        if purpose is not _Purpose.UPDATE and kind == "assign":
+            is_certain = not is_users or purpose is _Purpose.BUILD or entry.is_kept
+            if is_certain or self._is_start(call, entry, purpose, value, stack):
+                return self._set_once(call, entry, value)
+        if is_users:
+            self._check_not_started(call, entry)
+        _check_temporary(call, entry, is_partial=kind == "partial")
+        return perform()
+
+    def _is_start(self, call: Call, entry: VariableEntry, purpose: _Purpose, value: Any, stack: Stack) -> bool:
+        """Whether the user's `assign` gives a starting value. If not it is an update, and if in doubt it is refused."""
+        frame, site = stack.steps[0]
+        is_sure, trainable = purpose is _Purpose.START, entry.value.trainable
+        if idioms.reads_its_target(site):
+            if is_sure and trainable and not keras_layers.is_layer(first_argument(frame)):
+                raise _undoing(call, entry, frame, "changes")
+            return is_sure and trainable
+        is_new = site.name not in self._starts
+        first = FirstValue(call, value, frame) if is_new else self._starts[site.name]
+        if first is None or _is_update(first, purpose, trainable, site):
+            self._starts[site.name] = None
+            return False
+        # A copy does not know which lines the original's first call ran.
+        is_late = is_new and entry.making_call is None and self._made_in is not None
+        if first.is_from_tensors or is_late or (not is_new and _differs(first, call, value)):
+            raise _undoing(call, entry, frame, "gives another starting value to")
+        if is_new:
+            first.note_value(call, value)
+            self._starts[site.name] = first
+        call.part(_Started).add(entry)
+        return True
+
+    def _check_not_started(self, call: Call, entry: VariableEntry) -> None:
+        """A value that is set and then updated in one call may be a start, or a reset on each call."""
+        if entry in call.part(_Started):
+            raise call.refuse(
+                f"{entry.path!r} (from {entry.where}) is set and then updated in one call, so it cannot tell a "
+                "starting value from a reset. For a starting value, pass it to the variable's constructor. For a "
+                "reset, make the object under `with scratch():`."
+            )
+
+    def _load(self, call: Call, entry: VariableEntry, value: Any, frame: FrameType) -> Any:
+        if not (entry.is_kept or (entry.making_call is not None and entry.restored_at is None)):
+            raise _undoing(call, entry, frame, "sets")
+        return _assign_now(call, entry, value)
+
+    def _set_once(self, call: Call, entry: VariableEntry, value: Any) -> Any:
+        self.has_starting_value = True
+        is_first_value = entry.making_call is not None and entry.restored_at is None
+        return _assign_now(call, entry, value) if is_first_value else entry.value
+
+
+def _check_temporary(call: Call, entry: VariableEntry, is_partial: bool) -> None:
+    for asking in (call, *call.ancestors()) if entry.suspect else ():
+        if entry in asking.part(Asked):
+            entry.suspect.written(asking, entry, is_partial)
+
+
+def _may_be_set_up(entry: VariableEntry, stack: Stack) -> bool:
+    """Whether it is a weight, and the line runs on every call. One under a condition is meant when it runs."""
+    is_conditional = any(step.site.guards for step in stack.steps[:1]) or any(
+        m.role is Role.BRANCH for m in stack.marks
+    )
+    return entry.value.trainable and not (entry.is_kept or is_conditional)
+
+
+def _is_update(first: FirstValue, purpose: _Purpose, trainable: bool, site: Site) -> bool:
+    if purpose is _Purpose.SET_UP:  # Only a constant can be a starting value there.
+        return first.is_from_state or first.is_from_tensors or first.is_random
+    is_state = not trainable and not (purpose is _Purpose.START and idioms.assigns_to_self(site))
+    return is_state and first.is_from_tensors
+
+
+def _differs(first: FirstValue, call: Call, value: Any) -> bool:
+    return first.has_changed(call, value) or first.is_changed_by_arguments(call, value)
+
+
+def _is_users(stack: Stack, frame: FrameType | None) -> bool:
+    """Whether the user's line does the write, and not a library's layer that it calls."""
+    while stack.steps and frame and frame is not stack.steps[0].frame:
+        if frame in stack.methods and kind_of(first_argument(frame)) in ("layer", "generator"):
+            return False
+        frame = frame.f_back
+    return bool(stack.steps)
+
+
+def _assign_now(call: Call, entry: VariableEntry, value: Any) -> Any:
+    value = lift_or_refuse(call, entry, value)
+    with tf.init_scope():
+        type(entry.value).assign(entry.value, value)
+    return entry.value
+
+
+def _undoing(call: Call, entry: VariableEntry, frame: FrameType, verb: str) -> Exception:
+    return call.refuse(
+        f"{call.where(frame)} {verb} {entry.path!r} on every call, which would undo its training. "
+        "Make the layer and set its weights in a function, and call that through once(function)."
+    )
+
+
+def _purpose(call: Call, stack: Stack, made_in: set[Any] | None) -> _Purpose:
+    owners = [owner for owner in owners_in(stack.methods, call.instance) if kind_of(owner) != "variable"]
+    methods = [(frame, owner) for frame in stack.methods for owner in owners if first_argument(frame) is owner]
+    sites = [step.site for step in stack.steps]
+    purpose, is_inline = _Purpose.UPDATE, bool(owners) and not call.is_outside(owners[-1])
+    is_computing = False
+    for frame, owner in methods:
+        name = frame.f_code.co_name.removeprefix("tf__")
+        if keras_layers.is_building(owner, name):
+            return _Purpose.BUILD if call.is_outside(owner) else _Purpose.START
+        if is_computing := name in ("call", "__call__"):
+            break
+        if name in _LOADING and kind_of(owner):
+            purpose = _Purpose.LOAD
+    if is_inline and purpose is _Purpose.UPDATE and sites:
+        if any(map(idioms.is_behind_a_flag, sites[:2])):
+            return _Purpose.START
+        if idioms.assigns_to_self(sites[0]) and (made_in is None or sites[0].function in made_in):
+            return _Purpose.START_OR_RESET
+    return _Purpose.SET_UP if purpose is _Purpose.UPDATE and not is_computing else purpose

@@ -1,0 +1,179 @@
+"""Enters what a request has made in the store, and settles who keeps it (rules 5, 6, 9)."""
+
+import functools
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from ..._compat.keras import keras_layers
+from ..._compat.roles import Role
+from ..._frames.heap_walk import Reach
+from ..._frames.owners import kind_of
+from ..._frames.stack import Mark
+from ..._state.entries import Entry, Key, VariableEntry
+from ..._state.store import Store
+from ..checks import check_new, loop_refusal
+from ..place.requests import Asker, Request
+from ..place.turns import is_in_tensor_loop
+
+
+class _Holdings(dict[int, Reach]):
+    """For the end of one call: what each outside object holds, by its id."""
+
+
+def find_again(request: Request) -> Any:
+    """The entry that a plugin or a scope has for a request that the store does not know, if one has."""
+    call = request.call
+    for plugin in call.plugins:
+        if entry := plugin.unrecorded(call, request.key, _base_path(request, False), request.frame):
+            return call.store.record(request.key, entry)
+    return call.store.record(request.key, entry) if (entry := request.find_by_scope()) else None
+
+
+def new_entry(request: Request, trainable: bool) -> VariableEntry:
+    """An entry that still lacks its variable. It has a path if it is to be listed."""
+    call, where = request.call, request.call.where(request.frame)
+    is_kept = any(call.is_from_once(owner) for owner in request.outside)
+    if not request.outside:
+        check_may_be_new(request, trainable)
+    is_listed = call.is_first or is_kept or not request.outside
+    is_listed = is_listed or call.store.paths.next_free(_base_path(request, False)) in call.store.waiting
+    path = path_for(request) if is_listed else ""
+    former = _other_path_of_slot(request, path)
+    if former and former in call.store.waiting and path not in call.store.waiting and former not in call.store.members:
+        path, former = call.store.paths.take(former), path
+    folders = tuple(call.folder_of(label.owner) or "" for label in request.labels)
+    entry = VariableEntry(
+        where=where, path=path, former_path=former, folders=folders, is_kept=is_kept, making_call=call
+    )
+    call.at_end(entry.end_making)
+    return entry
+
+
+def _other_path_of_slot(request: Request, path: str) -> str:
+    """A slot is named after its variable, and so after the scope that the variable's template was first called in."""
+    store, name = request.call.store, request.name or ""
+    if not (path.endswith(name) and any(kind_of(owner) == "optimizer" for owner in request.owners)):
+        return ""
+    for child, _ in store.live_children():
+        if child.has_scope and not child.is_inner:
+            outer, whole = (re.sub(r"_\d+(?=/)", "", each.scope.prefix) for each in (store, child))
+            other = whole.removeprefix(outer) if whole.startswith(outer) else outer + whole
+            for slash in "/_":
+                before, found, after = f"/{name}".partition("/" + whole.replace("/", slash))
+                if found:
+                    return path.removesuffix(name) + f"{before}/{other.replace('/', slash)}{after}"[1:]
+    return ""
+
+
+def path_for(asker: Asker, folder: str | None = None) -> str:
+    return asker.call.store.paths.take_numbered(_base_path(asker, True, folder))
+
+
+def _base_path(asker: Asker, take: bool, folder: str | None = None) -> str:
+    """The path before its own number. With `take`, the layers on the way get their folders."""
+    paths, folder = asker.call.store.paths, asker.folder if folder is None else folder
+    for owner, text, _ in asker.labels:
+        known = asker.call.folder_of(owner)
+        folder = known or (paths.choose_folder(owner, folder + text) if take else paths.next_free(folder + text) + "/")
+    return folder + (asker.name or "Variable")
+
+
+def record(request: Request, entry: Entry, trainable: bool) -> None:
+    if entry.path:
+        request.call.store.add(entry)
+    request.call.store.record(request.key, entry)
+    if request.outside:
+        request.call.at_end(functools.partial(_settle, request, entry, trainable))
+
+
+def note_functions(entries: Iterable[Entry], marks: list[Mark]) -> None:
+    """Notes that the inner `tf.function`s among the marks now have these variables in their graphs."""
+    functions = [mark.frame.f_locals["self"] for mark in marks if mark.role is Role.FUNCTION]
+    for entry in entries if functions else ():
+        for function in functions:
+            entry.note_traced_in(function)
+
+
+def hand_to_layer(request: Request, entry: VariableEntry) -> None:
+    """Notes that a new layer gets an old variable. If it makes a new one too, that goes beside this one."""
+    for label, folder in zip(request.labels, entry.folders, strict=False):
+        request.call.note_folder(label.owner, folder)
+
+
+def check_may_be_new(request: Request, trainable: bool) -> None:
+    """For something that is about to become the template's own."""
+    call, where = request.call, request.call.where(request.frame)
+    if blind := next((step.site for step in request.stack.steps if step.site.is_blind), None):
+        raise call.refuse(
+            f"Python has no source positions for {blind.location}, so {request.what} cannot be told from others. "
+            "Run Python without -X no_debug_ranges or PYTHONNODEBUGRANGES, and delete the .pyc files made with it; "
+            "or make the variable with get_variable(name, ...), or the layer with once(factory, name)."
+        )
+    if not request.is_one_for_all_turns and is_in_tensor_loop(request.stack):
+        raise loop_refusal(call, request.what, request.frame)
+    # A layer's statistics belong with its weights. Its random state may start afresh.
+    is_statistic = request.weight and request.labels and keras_layers.is_layer(request.labels[-1].owner)
+    if trainable or (is_statistic and not call.is_first and request.clashing_path()):
+        _check_not_reused(request, where)
+        check_new(call, request.what, where, request.is_named, request.clashing_path())
+
+
+def _check_not_reused(request: Request, where: str) -> None:
+    call, paths = request.call, request.call.store.paths
+    reuse = getattr(call.scope, "given_reuse", None)
+    if reuse and not call.store.scope.given_reuse:
+        first = request.labels[0] if request.labels else None
+        base = request.folder + (first.text if first else request.name or "Variable")
+        is_again = base in paths and not (first and call.folder_of(first.owner))
+        if request.clashing_path() or (reuse is True and is_again):
+            raise call.refuse(
+                f"{request.what} at {where} is made again under reuse, which shares only what get_variable makes. "
+                f"To share it, write once(lambda: ..., {base.rpartition('/')[2]!r}) in its place."
+            )
+
+
+def _settle(request: Request, entry: Any, trainable: bool) -> None:
+    """Leaves the entry to the outside object that holds it; if none does, it is the template's."""
+    call, store = request.call, request.call.store
+    is_variable = isinstance(entry, VariableEntry)
+    for owner in reversed(request.outside):
+        if entry.value in call.part(_Holdings).setdefault(id(owner), Reach([owner])):
+            return _leave_to(owner, request, entry)
+    with store.lock:
+        store.forget(request.key)
+        entry.set_kept(False)
+        request.check_context()
+        if is_in_tensor_loop(request.stack):
+            raise loop_refusal(call, request.what, request.frame)
+        if trainable:
+            check_new(
+                call, request.what, entry.where, request.is_named, None if entry.path else request.clashing_path()
+            )
+        if store.record(request.shared_key, entry) is not entry:
+            store.discard(lambda other: other is entry)
+            raise call.refuse(f"two threads made {request.what} at {entry.where} at once. Call it in one thread first.")
+        if is_variable and not entry.path:
+            entry.set_path(path_for(request))
+            store.add(entry)
+
+
+def _leave_to(keeper: object, request: Request, entry: Entry) -> None:
+    call = request.call
+    if call.is_made_by_a_parent(keeper):
+        raise call.refuse(
+            f"{request.what} at {entry.where} is kept by a {type(keeper).__name__} that the calling template makes "
+            "anew on each call, so it would start afresh each time. Make that object with once(...)."
+        )
+    # The key has the ids of these objects, which others may get after them.
+    pinned = tuple(owner for owner in request.outside if not hasattr(type(owner), "__weakref__"))
+    entry.set_kept(True, None if call.is_from_once(keeper) else keeper, pinned)
+    for owner in request.outside:
+        if hasattr(type(owner), "__weakref__"):
+            weakref.finalize(owner, _forget, weakref.ref(call.store), request.key)
+
+
+def _forget(reference: weakref.ref[Store], key: Key) -> None:
+    if store := reference():
+        store.forget(key)

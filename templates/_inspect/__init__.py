@@ -1,0 +1,1 @@
+"""`with_outputs`, `summary`, and the names of ops."""

@@ -1,0 +1,1 @@
+"""Templates in Keras models: weights, freezing, losses and masks."""

@@ -1,0 +1,1 @@
+"""What each automatic name stands for, saved so that an edited model cannot swap values."""

@@ -1,0 +1,99 @@
+"""The names and keys by which a template's function reaches the objects that it captures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from ..._compat.keras import keras_layers
+from ..._frames import sites
+from ..._state.store import HasStore, Store
+from .statements import digest
+
+_LONGEST_ADDRESS = 6
+_LARGEST_CONTAINER = 10_000  # A larger one holds data.
+
+
+class OwnTemplate:
+    """Leads from a store to its template's function, and so to the objects that the function captures."""
+
+    def __init__(self, store: Store) -> None:
+        self.template: Callable[[], Any] = lambda: None
+
+    def set_template(self, template: HasStore) -> None:
+        self.template = weakref.ref(template)
+
+
+class Addresses:
+    """The names and keys by which templates' functions reach objects, such as `heads["a"]`."""
+
+    def __init__(self, store: Store | None) -> None:
+        self.objects: dict[str, int] = {}  # The id of the object at each address.
+        self.by_position: set[str] = set()  # The addresses that go through a list, which may have another order.
+        self._shortest: dict[int, str] = {}
+        templates = [each.part(OwnTemplate).template() for each in store.family()] if store else []
+        pending: list[tuple[tuple[object, ...], Any]] = [((), vars(t).get("_func")) for t in templates if t is not None]
+        seen = {id(item) for _, item in pending}
+        for route, item in pending:
+            for further, part in _parts(route, item) if len(route) < _LONGEST_ADDRESS else ():
+                if issubclass(type(part), (str, bytes, int, float, type(None))):
+                    continue
+                if further and self.objects.setdefault(address := digest(ascii(further)), id(part)) == id(part):
+                    self._shortest.setdefault(id(part), address)
+                    if any(isinstance(key, list) for key in further):
+                        self.by_position.add(address)
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    pending.append((further, part))
+
+    def of(self, owners: tuple[int, ...]) -> str:
+        return next((self._shortest[owner] for owner in reversed(owners) if owner in self._shortest), "")
+
+
+def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...], Any]]:
+    """What an object refers to, each with its route. A function starts a new one, since its name may change."""
+    cls, named = type(item), dict[Any, Any]()
+    if cls is types.FunctionType:
+        return [((name,), value) for name, value in _captured_by(item).items()]
+    if cls is types.MethodType:
+        return [((), item.__func__), (route or ("self",), item.__self__)]
+    if cls is functools.partial:
+        return [((), item.func), *_parts(route, item.args), *_parts(route, item.keywords)]
+    if issubclass(cls, (list, tuple)):
+        return [((*route, [n]), part) for n, part in enumerate(item)] if len(item) < _LARGEST_CONTAINER else []
+    if issubclass(cls, (dict, Mapping)):
+        is_plain = issubclass(cls, dict) or str(cls.__module__).startswith("tensorflow.")  # Others may read files.
+        named = dict(item) if is_plain and len(item) < _LARGEST_CONTAINER else {}
+    elif isinstance(wrapped := getattr(cls, "__wrapped__", None) and item.__wrapped__, (dict, tuple)):
+        return _parts(route, wrapped)  # What a `tf.Module` makes of a dict or a tuple.
+    elif not issubclass(cls, (type, types.ModuleType, HasStore, tf.Variable, tf.Tensor)) and cls.__dictoffset__:
+        attributes = dict(getattr(item, "__dict__", {}))  # A proxy has them only if what it wraps does.
+        named = {name: value for name, value in attributes.items() if not _is_librarys(cls, name)}
+    return [((*route, key), part) for key, part in named.items() if type(key) in (str, int)]
+
+
+def _is_librarys(cls: type, attribute: str) -> bool:
+    is_layer = issubclass(cls, tf.Module) or keras_layers.kind_of(cls)
+    file = getattr(sys.modules.get(str(cls.__module__)), "__file__", None) or ""
+    return bool(is_layer and attribute.startswith("_")) or (
+        file.startswith(sites.INSTALLED) and cls not in (types.SimpleNamespace, tf.Module)
+    )
+
+
+def _captured_by(function: types.FunctionType) -> dict[str, Any]:
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    names = [] if codes[0].co_filename.startswith(sites.INSTALLED) else [n for code in codes for n in code.co_names]
+    captured = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
+    for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            captured[name] = cell.cell_contents
+    return captured
