@@ -104,8 +104,8 @@ CASES["small MLP and its gradients, `compile=True` under a persistent tape"] = f
 
 
 def any_batch_size(function: Callable[..., Any], sizes: range, goal: str, dtype: type = np.float32) -> list[Any]:
-    spec, ours = tf.TensorSpec([None, 4]), template(compile=True)(function)
-    ours.build(spec)
+    spec = tf.TensorSpec([None, 4])
+    ours = template(compile=True, input_signature=[spec])(function)
     uncompiled = template(function)
     theirs = tf.function(lambda x: uncompiled(x), input_signature=[spec])
     batches = [np.random.rand(size, 4).astype(dtype) for size in np.random.permutation(sizes)]

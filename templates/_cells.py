@@ -19,7 +19,6 @@ from ._errors import refusal
 from ._keras import host_layers
 from ._keras.keras_inputs import call_as_layer, has_keras_input
 from ._state.entries import VariableEntry
-from ._state.store import Store
 from ._template import Template, check_arguments
 
 
@@ -66,18 +65,18 @@ class Cell(Template[..., Any], hidden=["_sizes", "_output"]):
                 "keras.layers.RNN renews dropout masks only in cells of its own. Give it the Keras cell itself.",
             )
         if keras_layers.kind_of(type(self._func)):
-            return self._step((inputs, states, *args), kwargs, None)
+            return self._step((inputs, states, *args), kwargs)
         kwargs, size = {**keras_state.training_argument(self._func), **kwargs}, self._sizes[0]
         is_mixed = _runs_cells(layer) and layer.compute_dtype != layer.dtype
-        plugin = self._store.part(_Autocast) if is_mixed else None
+        plugins = [self._store.part(_Autocast)] if is_mixed else []
         if size is not None and not tf.nest.is_nested(size) and tf.nest.is_nested(states):
             # `keras.layers.RNN` passes a list even of one state.
-            output, state = self._step((inputs, *states, *args), kwargs, plugin)
+            output, state = self._step((inputs, *states, *args), kwargs, *plugins)
             return output, type(states)([state]) if type(states) in (list, tuple) else [state]
-        return self._step((inputs, states, *args), kwargs, plugin)
+        return self._step((inputs, states, *args), kwargs, *plugins)
 
-    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any], plugin: Plugin | None) -> Any:
-        result = run(self, self._func, args, kwargs, plugin)
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any], *plugins: Plugin) -> Any:
+        result = run(self, self._func, args, kwargs, *plugins)
         if self._own_output_size() is None and isinstance(result, (tuple, list)) and isinstance(result[0], tf.Tensor):
             self.__dict__["_output"] = result[0].shape[1:]
             if self._is_output_size_guessed:
@@ -193,7 +192,7 @@ class _Autocast(Plugin):
 
     is_inherited = needs_python = True
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self) -> None:
         self._weights: dict[VariableEntry, Any] = {}
 
     def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:

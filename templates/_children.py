@@ -1,9 +1,12 @@
 """A template's children as templates, and its members as a parent `tf.Module` finds them."""
 
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+
+import tensorflow as tf
 
 from ._compat.tf import tf_checkpoints, tf_tracing
 from ._errors import refusal
@@ -12,14 +15,15 @@ from ._state.entries import VariableEntry
 from ._state.store import ChildEntry, Store
 
 Make = Callable[[Callable[..., Any], Store], Any]  # Makes a template of a function and a store.
-_SETTINGS = (int, float, str, bytes, type(None), type, ModuleType)
+_SETTINGS = (int, float, str, bytes, type(None), type, ModuleType, enum.Enum, tf.DType, tf.TensorShape)
+_MOST_ITEMS = 64  # Of a list or dict among the settings, which each call copies.
 
 
 class Inner:
     """For a child that its parent makes anew on each call, and that has no lasting `Template` of its own."""
 
-    def __init__(self, store: Store) -> None:
-        self._refuse = functools.partial(_refuse_call, store.name)
+    def __init__(self, name: str) -> None:
+        self._refuse = functools.partial(_refuse_call, name)
         self._function: Callable[..., Any] = self._refuse
         self._template: Any = None
         self.is_a_layer = False  # Whether its function is a Keras layer or cell, or a Sonnet module.
@@ -29,7 +33,7 @@ class Inner:
         if function is not self._function:
             self.is_a_layer = has_folder(function)
             try:
-                self._function = _detached(function, 4)
+                self._function = _detached(function, 6)
             except ValueError:  # Also for a name that has not been bound yet.
                 self._function = self._refuse
 
@@ -51,9 +55,11 @@ def _detached(value: Any, depth: int) -> Any:
         copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__
         return copy
     if depth and type(value) is functools.partial:
-        keywords = {name: _detached(item, depth - 1) for name, item in value.keywords.items()}
-        return functools.partial(_detached(value.func, depth - 1), *_detached(value.args, depth), **keywords)
-    if depth and type(value) in (tuple, list) and len(value) < 9:
+        arguments, keywords = _detached(value.args, depth), _detached(value.keywords, depth)
+        return functools.partial(_detached(value.func, depth - 1), *arguments, **keywords)
+    if depth and type(value) is dict and len(value) <= _MOST_ITEMS:
+        return {key: _detached(item, depth - 1) for key, item in value.items()}
+    if depth and type(value) in (tuple, list) and len(value) <= _MOST_ITEMS:
         return type(value)(_detached(item, depth - 1) for item in value)
     raise ValueError
 
@@ -66,13 +72,16 @@ def _refuse_call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _template_of(entry: ChildEntry, child: Store, make: Make) -> Any:
-    return entry.template() or child.part(Inner).template(child, make)
+def _template_of(child: Store, make: Make) -> Any:
+    return (not child.is_inner and child.template()) or child.part(Inner, child.name).template(child, make)
 
 
 def children_of(store: Store, make: Make) -> dict[str, Any]:
-    entries = {child: entry for member in store.family() for child, entry in member.live_children()}
-    return {path: _template_of(entries[child], child, make) for path, child in store.descendants().items()}
+    (_, *below), found = store.tree().items(), dict[str, Any]()
+    for child, folder in below:
+        # A child without a name has its parent's folder.
+        found.setdefault(folder if folder[:-1] in found else folder[:-1], _template_of(child, make))
+    return found
 
 
 class ModuleView(Sequence[Any]):
@@ -91,7 +100,7 @@ class ModuleView(Sequence[Any]):
             elif isinstance(entry, ChildEntry) and (child := entry.store()):
                 if entry.template() is None:
                     yield ModuleView(child, self._make)  # Its variables come in their place among the parent's.
-                yield _template_of(entry, child, self._make)
+                yield _template_of(child, self._make)
 
     def __getitem__(self, index: Any) -> Any:
         return list(iter(self))[index]

@@ -12,19 +12,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from ._compat.tf import tf_functions, tf_ops
+from ._compat.tf import tf_copies, tf_ops
 from ._copies import pickling, unpickling
 from ._copies.captures import Captures
-from ._copies.copied_children import Copied, Same, describe_children
+from ._copies.copied_children import Copied, describe_children
 from ._copies.stand_ins import IN_A_GRAPH
 from ._errors import PACKAGE, TemplateError, refusal
 from ._frames.heap_walk import Reach, owned_by
 from ._frames.sites import describe
 from ._saving.origins import origin_check
+from ._saving.tokens import token_of
 from ._state.store import Store
 
 _FORMAT = 2
-lost_regularizer = unpickling.lost_regularizer
 
 
 def reduce(template: Any) -> tuple[Any, ...]:
@@ -50,12 +50,13 @@ def _state_of(template: Any, by_value: tuple[str, ...], is_deep: bool) -> dict[s
     owned, captures = owned_by(template.func), Captures(template.func)
     if child := captures.child_in_a_graph(template._store):
         raise refusal(template.name, f"a copy needs its own {child!r}, but its function uses that {IN_A_GRAPH}.")
-    kept = filter(tf_functions.is_retraceable, owned_by(template._store).everything())
+    kept = filter(tf_copies.is_retraceable, owned_by(template._store).everything())
     for function in filter(tf_ops.has_traces, [*captures.traced.values(), *kept]):
-        tf_functions.pickle_without_traces(function, _reduce_traced)
+        tf_copies.pickle_without_traces(function, _reduce_traced)
     obstacle = functools.partial(_obstacle, is_optional=template.built, needs_name=not (is_deep or by_value))
     sent = [function for function in captures.functions if _is_in(function.__globals__.get("__name__"), by_value)]
-    unchecked = template._store.part(origin_check.Unpickled).saved
+    unchecked = dict(template._store.part(origin_check.Unchecked))
+    listed = {id(entry.value) for _, entry in template._store.variables()}
     return state | {
         "store": pickling.state_of(template._store, owned, Reach([template.func])),
         "stand_ins": describe_children(template, captures, owned, is_deep, obstacle),
@@ -63,7 +64,8 @@ def _state_of(template: Any, by_value: tuple[str, ...], is_deep: bool) -> dict[s
         "has_code": is_deep or bool(sent),
         # Places are read from the source, which a worker on another machine does not have.
         "sources": [_source_of(function) for function in sent],
-        "outside_variables": Same(captures.variables) if is_deep else None,
+        "captured_layers": [token_of(layer) for layer in captures.layers.values() if layer not in owned],
+        "outside_variables": [token_of(variable) for variable in captures.variables if id(variable) not in listed],
     }
 
 
@@ -139,8 +141,10 @@ def restore(template: Any, state: dict[str, Any]) -> None:
     for source in state.get("sources", ()):
         _give_source(source["function"], source["file"], source["lines"])
     unpickling.fill(store, state["store"], state["format"], state.get("has_code", False))
-    store.part(origin_check.Unpickled).expect(store, state.get("origins", {}))
-    store.attach(Copied(template.func, store, state["stand_ins"], state.get("outside_variables")))
+    # A pickle has its captured objects themselves, so their addresses and ages say nothing.
+    origins = state.get("origins", {}).items()
+    store.part(origin_check.Unchecked).update((path, data) for path, data in origins if not any(data[-2:]))
+    store.attach(Copied(template.func, store, state))
 
 
 class _Reduced:
@@ -159,8 +163,8 @@ def _portable(function: Any, by_value: tuple[str, ...]) -> Any:
         return _Reduced(bind_keywords, _portable(function.func, by_value), function.args, function.keywords)
     if isinstance(function, MethodType):
         return _Reduced(bind_method, _portable(function.__func__, by_value), function.__self__)
-    if tf_functions.is_retraceable(function):
-        return _Reduced(trace_anew, _portable(function.python_function, by_value), tf_functions.options_of(function))
+    if tf_copies.is_retraceable(function):
+        return _Reduced(trace_anew, _portable(function.python_function, by_value), tf_copies.options_of(function))
     module = getattr(function, "__module__", None)
     if isinstance(function, FunctionType) and module in sys.modules and not _is_in(module, by_value):
         try:

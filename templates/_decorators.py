@@ -1,10 +1,11 @@
 """`template` and `make_template`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from ._compat.tf.tf_tracing import unconverted
+from ._compile import signatures
 from ._compiled import Compiled, JitCompiled
 from ._engine.tf1.scopes import open_scope
 from ._methods import Method, is_method
@@ -31,6 +32,7 @@ def template(
     allow_new: bool = False,
     compile: bool = False,
     jit_compile: bool = False,
+    input_signature: Sequence[Any] | None = None,
     custom_getter: Callable[..., Any] | None = None,
 ) -> _Decorator: ...
 
@@ -42,6 +44,7 @@ def template(
     allow_new: bool = False,
     compile: bool = False,
     jit_compile: bool = False,
+    input_signature: Sequence[Any] | None = None,
     custom_getter: Callable[..., Any] | None = None,
 ) -> Template[P, R] | _Decorator:
     """Makes a function or a method create its variables once, and reuse them on every later call.
@@ -56,6 +59,8 @@ def template(
         allow_new: Lets later calls make trainable variables too, if they have names.
         compile: Runs eager calls as a cached graph.
         jit_compile: The same, with XLA.
+        input_signature: For a compiled template: specs for its leading arguments, as for `tf.function`. One graph
+            then serves all inputs that fit them.
         custom_getter: Is asked for each `get_variable`, as in `tf.compat.v1.variable_scope`.
 
     Returns:
@@ -71,12 +76,18 @@ def template(
     ['w']
     """
     cls = JitCompiled if jit_compile else Compiled if compile else Template
-    make = functools.partial(cls, allow_new=allow_new, custom_getter=custom_getter)
+
+    def make(name: str, func: Any, instance: object = None) -> Template[..., Any]:
+        made = cls(name, func, allow_new=allow_new, custom_getter=custom_getter, instance=instance)
+        vars(made).update({"_specs": tuple(input_signature)} if input_signature else {})
+        return made
 
     @unconverted
     def decorate(func: Any) -> Any:
         chosen = name if isinstance(name, str) else str(getattr(func, "__name__", type(func).__name__)).strip("<>")
         check_arguments(chosen, func, custom_getter)
+        if input_signature is not None:
+            signatures.check(chosen, input_signature, is_compiled=cls is not Template)
         return Method(chosen, func, make) if is_method(func) else make(chosen, func)
 
     if callable(name):

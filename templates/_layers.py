@@ -7,11 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from . import _older_files
 from ._cells import Cell
 from ._compat.keras import keras_hosts, keras_layers
 from ._compat.tf.tf_tracing import unconverted
 from ._compiled import Compiled, JitCompiled
-from ._errors import TemplateError
+from ._errors import TemplateError, refusal
 from ._keras import host_layers, keras_inputs, masks
 from ._template import Template
 
@@ -46,15 +47,18 @@ keras_inputs.LAYER_MAKERS.append(as_layer)
 class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ignore[name-defined]
     """What `as_layer` returns."""
 
-    def __init__(self, template: Template[..., Any], **options: Any) -> None:
+    def __init__(self, template: Template[..., Any], mask_if_unsure: bool | None = None, **options: Any) -> None:
         # The function sees its inputs as they are, as it does outside Keras.
         super().__init__(**{"autocast": False, **options})
-        self.template, self.steps = template, masks.Steps()
+        self.template = template
         host_layers.lend(self, template)
         if not options.get("trainable", True) and template.trainable:
             template.trainable = False
         parameters = inspect.signature(template.func).parameters
-        self.supports_masking = "mask" in parameters
+        self.supports_masking = "mask" in parameters and mask_if_unsure is not False
+        self._mask_if_unsure = mask_if_unsure  # None until the user has set `supports_masking`.
+        self._follows_length: bool | None = None
+        self._has_steps = True  # Whether the latest output has the steps of its mask.
         self._accepted = frozenset({"training", "mask"} & set(parameters))
         self._required = frozenset(
             name for name in self._accepted if parameters[name].default is inspect.Parameter.empty
@@ -91,21 +95,39 @@ class TemplateLayer(keras_hosts.AroundTemplate, keras.layers.Layer):  # type: ig
             if name in (self._accepted if is_given else self._required):
                 kwargs[name] = value
         outputs = self.template(inputs, *args, **kwargs)
-        if kwargs.get("mask") is not None:
-            self.steps.note_call(self.template, (inputs, *args), kwargs, outputs)
+        if kwargs.get("mask") is not None and self.supports_masking:
+            has_steps = masks.fits(kwargs["mask"], outputs)
+            self._has_steps = self._check_length((inputs, *args), kwargs) if has_steps is None else has_steps
         return outputs
 
+    def _check_length(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._follows_length is None:
+            found = masks.follows_the_length(self.template, args, kwargs)
+            self._follows_length = self._mask_if_unsure if found is None else found
+        if self._follows_length is None:
+            raise refusal(
+                self.template.name,
+                "a trace with another length does not show whether its output still has the mask's steps. Write "
+                "layer = as_layer(...), and set layer.supports_masking to True to pass the mask on, or else to False.",
+            )
+        return self._follows_length
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "supports_masking":
+            self._mask_if_unsure = bool(value)
+
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
-        return mask if self.supports_masking and self.steps.are_kept else None
+        return mask if self.supports_masking and self._has_steps else None
 
     def get_config(self) -> dict[str, Any]:
         # With the id, layers that share a template still do when they are loaded.
         template = {**keras.utils.serialize_keras_object(self.template), "shared_object_id": id(self.template)}
-        return {**super().get_config(), "template": template}
+        return {**super().get_config(), "template": template, "mask_if_unsure": self._mask_if_unsure}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> TemplateLayer:
         saved = config["template"]
         # Keras 2 reads an .h5 file by class names alone.
         saved = {**saved, "class_name": saved.get("registered_name") or saved["class_name"]}
-        return cls(**{**config, "template": keras.utils.deserialize_keras_object(saved)})
+        return cls(**{**_older_files.LAYER_DEFAULTS, **config, "template": keras.utils.deserialize_keras_object(saved)})

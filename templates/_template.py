@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
@@ -16,7 +17,7 @@ from ._children import Inner, ModuleView, children_of
 from ._compat.keras import keras_files
 from ._compat.tf import tf_checkpoints, tf_graphs, tf_tracing
 from ._copies import cloning
-from ._copies.stand_ins import store_in_use
+from ._copies.stand_ins import listing_store, meant
 from ._engine.call import running
 from ._engine.ownership.children import store_for
 from ._engine.run import run
@@ -29,7 +30,6 @@ from ._keras.losses import LatestLosses, regularization_terms
 from ._saving import checkpoints, keras_saving
 from ._saving.load import loading
 from ._saving.load.matching import LoadReport
-from ._saving.origins.addresses import OwnTemplate
 from ._state.store import HasStore, Store
 from ._values import variants
 
@@ -72,9 +72,9 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     def _attach(self, func: Callable[P, R], store: Store) -> None:
         self._bind(func, store)
-        store.part(OwnTemplate).set_template(self)
+        store.template = store.template if store.template() and not store.is_inner else weakref.ref(self)
         if store.is_inner:
-            store.part(Inner).note_function(func)
+            store.part(Inner, store.name).note_function(func)
 
     def _bind(self, func: Callable[P, R], store: Store) -> None:
         self._start_module(store.name, ModuleView(store, _stand_in))
@@ -111,7 +111,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def built(self) -> bool:
         """Whether a first call has succeeded."""
-        return self._store.built
+        return meant(self)._store.built
 
     @property
     def name_scope(self) -> tf.name_scope:
@@ -121,7 +121,8 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def variable_scope(self) -> tf.compat.v1.VariableScope | None:
         """The scope of the template's variables; None until the first call opens it."""
-        return self._store.scope if self._store.has_scope else None
+        store = meant(self)._store
+        return store.scope if store.has_scope else None
 
     var_scope = variable_scope  # Its older name on TensorFlow's template.
 
@@ -134,12 +135,12 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def named_variables(self) -> dict[str, tf.Variable]:
         """Each variable by its path, such as "block_1/w", in order of creation."""
-        return {path: entry.value for path, entry in store_in_use(self._store).named().items()}
+        return {path: entry.value for path, entry in listing_store(self).named().items()}
 
     @property
     def children(self) -> dict[str, Template[..., Any]]:
         """Each template that this one calls, at any depth, by its path, such as "block_1/attention"."""
-        return children_of(self._store, _stand_in)
+        return children_of(listing_store(self), _stand_in)
 
     @property
     def trainable(self) -> bool:
@@ -151,17 +152,17 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> len(shift.trainable_variables), len(shift.non_trainable_variables)
         (0, 1)
         """
-        return not self._store.is_frozen
+        return not meant(self)._store.is_frozen
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        freezing.set_by_user(self._store, self._func, bool(trainable))
+        freezing.set_by_user(meant(self)._store, self._func, bool(trainable))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable":  # `tf.Module` skips a value that it has already, but a child's flag may differ.
             object.__setattr__(self, name, value)
         elif address := tf_checkpoints.saved_model_being_loaded(sys._getframe(1)):
-            self._store.part(keras_saving.Revived).load_from(*address)
+            self._store.part(keras_saving.Revived, self._store).load_from(*address)
         else:
             super().__setattr__(name, value)
 
@@ -173,17 +174,17 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def global_variables(self) -> list[tf.Variable]:
         """The variables that are not in TF1's collection of local variables."""
-        return [entry.value for entry in store_in_use(self._store).named().values() if not entry.is_local]
+        return [entry.value for entry in listing_store(self).named().values() if not entry.is_local]
 
     @property
     def local_variables(self) -> list[tf.Variable]:
         """The variables in TF1's collection of local variables."""
-        return [entry.value for entry in store_in_use(self._store).named().values() if entry.is_local]
+        return [entry.value for entry in listing_store(self).named().values() if entry.is_local]
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
         """The variables to give an optimizer. Those of frozen layers and children are left out."""
-        store = store_in_use(self._store)
+        store = listing_store(self)
         return [entry.value for entry in store.named().values() if not store.is_frozen and entry.settings.trainable]
 
     @property
@@ -199,13 +200,11 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def losses(self) -> list[tf.Tensor]:
         """One term for each regularized variable, then those that layers added in the latest call."""
-        store = store_in_use(self._store)
-        return regularization_terms(store) + store.part(LatestLosses).terms()
+        store = listing_store(self)
+        return regularization_terms(store) + store.part(LatestLosses, store.name).terms()
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """Makes the variables by tracing, without running anything. Takes tensors or `tf.TensorSpec`s.
-
-        A compiled template then has one graph for all inputs that fit the specs.
 
         >>> @template
         ... def scale(x):
@@ -230,7 +229,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> net.clone(share=False)() is net(), net.clone(share=True)() is net()
         (False, True)
         """
-        return cloning.clone(self, share)
+        return cloning.clone(meant(self), share)
 
     def _like(self, func: Callable[P, R], store: Store) -> Template[P, R]:
         twin = object.__new__(type(self))
@@ -272,7 +271,8 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> float(shift(1.0)), report.loaded
         (3.0, ['bias'])
         """
-        return loading.load(self._store, source, prefix, strict, rename=rename)
+        source = meant(source) if isinstance(source, Template) else source
+        return loading.load(meant(self)._store, source, prefix, strict, rename=rename)
 
     def with_values(self, mapping: Mapping[str, Any]) -> variants.WithValues[P, R]:
         """A function that runs the template with these values in place of the variables at their paths.
@@ -283,7 +283,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         >>> float(shift(1.0)), float(shift.with_values({"bias": 5.0})(1.0))
         (2.0, 6.0)
         """
-        return variants.WithValues(self, mapping)
+        return variants.WithValues(meant(self), mapping)
 
     def with_outputs(self, *patterns: str) -> variants.WithOutputs[P, R]:
         """A function that runs the template and returns `(result, outputs)`.
@@ -313,7 +313,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         Without arguments it has the variables. Given tensors or `tf.TensorSpec`s, it traces the template as `build`
         does, and has the tree of calls with their output shapes and parameters.
         """
-        return summary.summarize(self, args, kwargs)
+        return summary.summarize(meant(self), args, kwargs)
 
     def __repr__(self) -> str:
         state = f"built, {summary.parameter_count(self._store):,} parameters" if self.built else "not built"
@@ -326,7 +326,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         return self._sharing(self._func)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Template[P, R]:
-        return _copying.deepcopy(self, memo)
+        return _copying.deepcopy(meant(self), memo)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _copying.restore(self, state)
@@ -349,7 +349,7 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         keras_saving.load_variables(self, file)
 
     def _checkpoint_node(self) -> checkpoints.Node:
-        return self._store.part(checkpoints.Node)
+        return self._store.part(checkpoints.Node, self._store)
 
 
 def _stand_in(func: Callable[..., Any], store: Store) -> Template[..., Any]:

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from .bytecode import first_argument
@@ -19,10 +19,18 @@ def is_module(item: object) -> bool:
     return sonnet is not None and issubclass(type(item), getattr(sonnet, "Module", ()))
 
 
+def is_sonnets(item: object) -> bool:
+    """Whether it is a module or a class of modules, or a function that imports Sonnet as it runs."""
+    if type(item) is FunctionType:
+        return "sonnet" in item.__code__.co_names
+    base = getattr(sys.modules["sonnet"], "Module", ())
+    return issubclass(item if issubclass(type(item), type) else type(item), base)  # type: ignore[arg-type]
+
+
 def listen(listener: Listener) -> Callable[[], None] | None:
     """Reports this thread's modules until the result is called. None if Python has no hook left for that."""
     hooks = (sys.getprofile(), sys.gettrace())
-    if "sonnet" not in sys.modules or any(getattr(hook, "listener", None) is listener for hook in hooks):
+    if any(getattr(hook, "listener", None) is listener for hook in hooks):
         return lambda: None
     if None not in hooks:
         return None

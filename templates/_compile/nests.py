@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .._compat.keras.keras_calls import mask_of
 from .._compat.tf.tf_calls import OPAQUE
 from .._compat.tf.tf_graphs import EagerTensor, array_to_tensor, dtype_number
 
@@ -26,7 +27,7 @@ def describe(items: Any, kind: list[Any], tensors: list[Any], in_trace: bool = F
         elif cls is EagerTensor or (in_trace and isinstance(item, tf.Tensor)):
             tensors.append(item)
             kind.append(dtype := item.dtype.as_datatype_enum if in_trace else dtype_number(item))
-            if dtype in OPAQUE:
+            if dtype in OPAQUE or mask_of(item) is not None:
                 return False
         elif cls in PLAIN:
             kind += (cls, item.hex() if cls is float else item)
@@ -50,14 +51,14 @@ def leaves(nest: Any) -> list[Any]:
     return [leaf for item in (nest.values() if type(nest) is dict else nest) for leaf in leaves(item)]
 
 
-def map_leaves(function: Callable[[tuple[Any, ...], Any], Any], nest: Any, path: tuple[Any, ...] = ()) -> Any:
-    """A nest like this one, of `function(path, leaf)`."""
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """A nest like this one, of `function(leaf)`."""
     cls = type(nest)
     if not _is_container(cls):
-        return function(path, nest)
+        return function(nest)
     if cls is dict:
-        return {key: map_leaves(function, item, (*path, key)) for key, item in nest.items()}
-    return getattr(cls, "_make", cls)(map_leaves(function, item, (*path, index)) for index, item in enumerate(nest))
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    return getattr(cls, "_make", cls)(map_leaves(function, item) for item in nest)
 
 
 def has_only_tensors(nest: Any) -> bool:
@@ -66,15 +67,10 @@ def has_only_tensors(nest: Any) -> bool:
     return all(isinstance(leaf, tf.Tensor) and leaf.dtype.as_datatype_enum not in OPAQUE for leaf in found)
 
 
-def is_input(leaf: Any) -> bool:
-    """Whether a leaf of plain arguments is an input of the graph, and not a part of it."""
-    return type(leaf) not in PLAIN
-
-
 def with_inputs(arguments: Any, inputs: Sequence[Any]) -> Any:
     """Plain arguments like these, with other tensors."""
     remaining = iter(inputs)
-    return map_leaves(lambda _, leaf: next(remaining) if is_input(leaf) else leaf, arguments)
+    return map_leaves(lambda leaf: leaf if type(leaf) in PLAIN else next(remaining), arguments)
 
 
 def outputs_builder(outputs: Any) -> Builder:
@@ -90,7 +86,7 @@ def _builder(nest: Any, positions: dict[int, int]) -> Builder:
         return (lambda _: None) if nest is None else operator.itemgetter(positions[id(nest)])
     parts = [_builder(item, positions) for item in (nest.values() if cls is dict else nest)]
     if cls is tuple and len(parts) == 1:
-        # Each graph's outputs are one, unless it has losses.
+        # Each graph's outputs are one, unless it has masks or losses.
         return lambda tensors: (parts[0](tensors),)
     names = list(nest) if cls is dict else []
     make = (lambda values: dict(zip(names, values, strict=True))) if cls is dict else getattr(cls, "_make", cls)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._compat.keras import keras_calls
-from .._compat.tf import tf_graphs, tf_shapes
+from .._compat.tf import tf_graphs
 from .._compat.tf.tf_runners import has_hidden_state
 from .._engine.call import running
 from .._state.store import HasStore
@@ -34,7 +33,7 @@ def describe(inherited: Hashable, arguments: nests.Arguments) -> TracedCall | No
     if not (tf_graphs.is_plain_trace() and nests.describe(arguments, parts, tensors, in_trace=True)):
         return None
     parts += [None if tensor.shape.rank is None else tuple(tensor.shape.as_list()) for tensor in tensors]
-    return None if any(map(keras_calls.has_mask, tensors)) else TracedCall(tuple(parts), arguments, tensors)
+    return TracedCall(tuple(parts), arguments, tensors)
 
 
 class _Shared(NamedTuple):
@@ -55,7 +54,7 @@ class Repeats:
 
     def note_first(self, frozen: Hashable, call: TracedCall, result: Any) -> None:
         """Notes a call that was traced in place."""
-        is_plain = nests.has_only_tensors(result) and not any(map(keras_calls.has_mask, nests.leaves(result)))
+        is_plain = nests.has_only_tensors(result)
         self._kinds().setdefault((frozen, call.kind), _Shared(_specs(result)) if is_plain else None)
 
     def may_share(self, frozen: Hashable, call: TracedCall) -> bool:
@@ -66,10 +65,7 @@ class Repeats:
         kinds = self._kinds()
         if (shared := kinds.get((frozen, call.kind))) and shared.function is None:
             shared = kinds[frozen, call.kind] = _traced(template, call, shared.results)
-        if shared is None:
-            return None
-        tf_shapes.watch_too(outputs := tf_graphs.call_in_trace(shared.function, call.tensors))
-        return outputs
+        return shared and tf_graphs.call_in_trace(shared.function, call.tensors)
 
 
 def _specs(nest: Any) -> list[tf.TensorSpec]:

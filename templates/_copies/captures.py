@@ -1,21 +1,22 @@
 """Finds what a function captures: the templates, layers and `tf.function`s that it refers to and does not make."""
 
-import functools
+import concurrent.futures
 import itertools
+import multiprocessing.pool
+import threading
 from collections.abc import Hashable, Sequence
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import tensorflow as tf
 
 from .._compat.keras import keras_layers
-from .._compat.tf import tf_functions, tf_ops
-from .._frames.heap_walk import Reach
+from .._compat.tf import tf_copies, tf_ops
+from .._frames.heap_walk import Reach, owned_by
 from .._frames.owners import kind_of
 from .._state.store import HasStore, Store
 
-_THREAD_WORDS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "submit", "apply_async", "imap"})
-_THREAD_MODULES = ("concurrent.futures", "multiprocessing.pool")
+_THREAD_STARTERS = (threading.Thread, concurrent.futures.Executor, multiprocessing.pool.ThreadPool)
 
 
 class DecoratedMethod:
@@ -34,7 +35,7 @@ class Captures:
         self.variables: list[tf.Variable] = []
         self.graphs: list[Any] = []  # The concrete functions that it has other than through their `tf.function`.
         self.functions: list[FunctionType] = []
-        self.has_threads = False  # Whether its code seems to hand work to threads.
+        self.has_threads = False  # Whether it can hand work to threads.
         by_class: dict[type, list[Any]] = {}
         for item in self._reach.everything():
             if issubclass(type(item), HasStore):
@@ -52,27 +53,27 @@ class Captures:
         by_id = ((id(item), item) for item in items)
         if cls is FunctionType:
             self.functions = items
-            self.has_threads |= any(_mentions_threads(item.__code__) for item in items)
         elif issubclass(cls, tf.Variable):
             self.variables += items
-        elif tf_functions.is_retraceable(items[0]):
+        elif tf_copies.is_retraceable(items[0]):
             self.traced.update(by_id)
         elif issubclass(cls, tf.types.experimental.ConcreteFunction):
             self.graphs += [item for item in items if not any(map(_has_own_graphs, self._reach.way_to(item)))]
         elif kind_of(items[0]) == "layer":
             self.layers.update(by_id)
-        self.has_threads |= str(cls.__module__).startswith(_THREAD_MODULES)
+        classes = items if issubclass(cls, type) else [cls]
+        self.has_threads |= any(issubclass(each, _THREAD_STARTERS) for each in classes)
         for member in (member for base in cls.__mro__ for member in vars(base).values()):
             if issubclass(type(member), DecoratedMethod):
                 self.instances.update((id(item), item) for item in items)
-            elif tf_functions.is_retraceable(member) and issubclass(cls, Hashable) and hasattr(cls, "__weakref__"):
+            elif tf_copies.is_retraceable(member) and issubclass(cls, Hashable) and hasattr(cls, "__weakref__"):
                 # Each instance has a `tf.function` of its own, which is made when it is first looked up.
                 self.traced.update((id(bound), bound) for bound in (member.__get__(item, cls) for item in items))
 
     def child_in_a_graph(self, store: Store) -> str | None:
         """The name of a template under `store` whose variables are fixed in a captured concrete function."""
         fixed = {id(variable) for graph in self.graphs for variable in _variables_of(graph)}
-        members = reversed(store.family()) if fixed else ()
+        members = reversed(store.tree()) if fixed else ()
         return next((each.name for each in members if any(id(e.value) in fixed for _, e in each.variables())), None)
 
     def named(self, name: str) -> list[Any]:
@@ -84,8 +85,8 @@ class Captures:
         way = self._reach.way_to(template)
         for holder, item in reversed(list(itertools.pairwise(way))):
             if type(holder) is FunctionType:
-                cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
-                pairs = [*cells, *holder.__globals__.items()]
+                pairs = [*zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)]
+                pairs += holder.__globals__.items()
             else:
                 pairs = list(holder.items()) if type(holder) is dict else []
             if names := [name for name, value in pairs if value is item and isinstance(name, str)]:
@@ -105,7 +106,8 @@ def _has_own_graphs(item: object) -> bool:
     return tf_ops.is_function(item) or (keras_layers.is_layer(item) and hasattr(item, "signatures"))
 
 
-@functools.lru_cache(maxsize=1024)
-def _mentions_threads(code: CodeType) -> bool:
-    inner = (value for value in code.co_consts if isinstance(value, CodeType))
-    return not _THREAD_WORDS.isdisjoint(code.co_names) or any(map(_mentions_threads, inner))
+def layers_with_weights(value: Any) -> list[Any]:
+    """The layers and modules in an object that have variables, or may get some."""
+    layers = (item for item in owned_by(value).everything() if kind_of(item) == "layer")
+    layers = (layer for layer in layers if not isinstance(layer, HasStore))
+    return [each for each in layers if not keras_layers.is_layer(each) or keras_layers.is_unbuilt(each) or each.weights]

@@ -11,7 +11,7 @@ from .._engine.ownership import caches
 from .._engine.ownership.children import store_for
 from .._errors import refusal
 from .._state.store import Store
-from .captures import Captures
+from .captures import Captures, layers_with_weights
 from .stand_ins import StandIns, stand_ins_of
 
 # A clone and all its stand-ins, by the stores of their originals.
@@ -91,11 +91,12 @@ class Cloned(StandIns):
         if self.shares:
             return
         self._refuse_caches(original)
-        for store in original.family():
-            for entry in store.members.copy().values():
-                if entry.keeper and id(keeper := entry.keeper()) in self.captures.layers:
-                    raise refusal(original.name, self.shared_layer(keeper))
-        children = [child for child in original.family()[1:] if not child.is_inner and any(child.variables())]
+        for store in original.tree():
+            keepers = [entry.keeper() for entry in store.members.copy().values() if entry.keeper]
+            for layer in (*keepers, *layers_with_weights([entry.value for entry in store.objects])):
+                if id(layer) in self.captures.layers:
+                    raise refusal(original.name, self.shared_layer(layer))
+        children = [child for child in list(original.tree())[1:] if not child.is_inner and any(child.variables())]
         if self._share is None and children:
             called = self.captures.templates.values()
             captured = {(self._earlier.replacement(item) if self._earlier else item)._store for item in called}

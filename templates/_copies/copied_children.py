@@ -5,29 +5,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._engine.call import Call
 from .._errors import refusal
 from .._frames.heap_walk import Reach, owned_by
-from .._state.store import HasStore, Store
+from .._older_files import child_of_format_1
+from .._saving.tokens import object_of, token_of
+from .._state.store import Store
 from .captures import Captures
 from .cloning import unbuilt_stand_in
 from .stand_ins import StandIns, stand_ins_of
-
-
-class Same:
-    """An object that `deepcopy` leaves as it is."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self._value
 
 
 def describe_children(
     template: Any, captures: Captures, owned: Reach, is_deep: bool, obstacle: Callable[[Any], str | None]
 ) -> list[dict[str, Any]]:
     """One dict for each captured template. `obstacle` says why one that has not been called cannot be copied."""
-    family, earlier, described = template._store.family(), stand_ins_of(template._store), []
+    family, earlier, described = template._store.tree(), stand_ins_of(template._store), []
     for original in captures.templates.values():
         if isinstance(earlier, Copied):
             called = earlier.known_replacement(original)
@@ -40,8 +33,10 @@ def describe_children(
         if problem == "":
             continue  # It has no values, so the copy can make one of its own.
         child = {"name": original.name, "copy": None if problem else called, "problem": problem}
-        if original in owned or is_deep:
-            child["original"] = original if original in owned else Same(original)
+        if original in owned:
+            child["original"] = original
+        elif is_deep:
+            child["token"] = token_of(original)
         else:
             peers = captures.named(original.name)
             child |= {"index": peers.index(original), "labels": [captures.label(peer) for peer in peers]}
@@ -52,23 +47,21 @@ def describe_children(
 class Copied(StandIns):
     """Sends a copy's calls of the original's children to their copies."""
 
-    def __init__(self, function: Any, store: Store, children: list[Any], outside: list[Any] | None) -> None:
+    def __init__(self, function: Any, store: Store, state: dict[str, Any]) -> None:
         super().__init__(function)
-        self._name, self._children = store.name, children
-        self.own.add(store)
-        # For a deep copy: the variables that captured layers had by then. They are no part of any template.
-        self._outside = None if outside is None else {id(variable): variable for variable in outside}
+        self._name, self.own = store.name, weakref.WeakSet([store])
+        self._children = [each if type(each) is dict else child_of_format_1(each) for each in state["stand_ins"]]
+        self._originals = {child["token"]: object_of(child["token"]) for child in self._children if "token" in child}
+        # In another process these are gone, and the layers that the function names belong to no original.
+        self._layers, self._outside = (
+            {id(item): item for item in map(object_of, state.get(kind) or ()) if item is not None}
+            for kind in ("captured_layers", "outside_variables")
+        )
 
     @functools.cached_property
     def _copy_of(self) -> dict[Store, Any]:
         """For each original its copy, or else why it has none."""
-        found = {}
-        for child in self._children:
-            if isinstance(child, tuple):
-                original, copy = self._by_position(*child[:3]), child[3]
-            else:
-                original, copy = self._original_of(child), child["problem"] or child["copy"]
-            found[original._store] = copy
+        found = {self._original_of(child)._store: child["problem"] or child["copy"] for child in self._children}
         self.own |= weakref.WeakSet(copy._store for copy in found.values() if not isinstance(copy, str))
         return found
 
@@ -80,32 +73,19 @@ class Copied(StandIns):
         return owned
 
     def _original_of(self, child: dict[str, Any]) -> Any:
-        if "original" in child:
-            return child["original"]
-        peers, labels = self.captures.named(child["name"]), child["labels"]
-        self._check_count(child["name"], len(labels), len(peers))
-        if len(peers) > 1 and labels != (now := [self.captures.label(peer) for peer in peers]):
+        if "original" in child or "token" in child:
+            return child.get("original") or self._originals[child["token"]]
+        name, labels = child["name"], child["labels"]
+        peers = [each for each in self.captures.templates.values() if each.name == name]
+        peers = peers if None in labels else self.captures.named(name)
+        now = [self.captures.label(peer) for peer in peers]
+        if len(labels) != len(now) or (len(now) > 1 and None not in labels and labels != now):
             raise refusal(
                 self._name,
-                f"when it was pickled its function had the templates named {child['name']!r} as {labels}, and now it "
-                f"has them as {now}. Load the pickle with the code that saved it.",
+                f"when it was pickled its function could reach {len(labels)} templates named {name!r}, as {labels}, "
+                f"and now it has them as {now}. Load the pickle with the code that saved it.",
             )
         return peers[child["index"]]
-
-    def _by_position(self, name: str, index: int, count: int) -> Any:
-        """Format 1 has only the order in which a walk finds the templates."""
-        reached = Reach([self.function]).everything()
-        peers = [item for item in reached if issubclass(type(item), HasStore) and item.name == name]
-        self._check_count(name, count, len(peers))
-        return peers[index]
-
-    def _check_count(self, name: str, then: int, now: int) -> None:
-        if then != now:
-            raise refusal(
-                self._name,
-                f"when it was pickled its function could reach {then} templates named {name!r}, and now it can "
-                f"reach {now}. Load the pickle with the code that saved it.",
-            )
 
     def known_replacement(self, original: Any) -> Any:
         """The copy of a captured template, or why it has none. One that the original never had starts unbuilt."""
@@ -135,13 +115,16 @@ class Copied(StandIns):
         return [s for s, item in templates if getattr(self.known_replacement(item), "_store", None) is not s]
 
     def captured_layers(self) -> dict[int, Any]:
-        """A pickle may be opened in another process, where the layers that it names belong to no original."""
-        layers = self.captures.layers.items() if self._outside is not None else ()
-        return {key: layer for key, layer in layers if layer not in self._owned}
+        """Those that the original captures, unless they were copied along with the function."""
+        return {key: layer for key, layer in self._layers.items() if key in self.captures.layers}
+
+    def is_anothers(self, layer: Any, call: Call) -> bool:
+        """Whether `once` has given it a layer that the original has or will get."""
+        return id(layer) in self._layers
 
     def may_share(self, variable: Any) -> bool:
         """A layer that was built before any template called it is used as it is, like a captured variable."""
-        return id(variable) in (self._outside or ()) or variable in self._owned
+        return id(variable) in self._outside or variable in self._owned
 
     def is_needed(self) -> bool:
         """Not if all that the function refers to was copied along with it."""

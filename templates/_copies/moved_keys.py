@@ -13,10 +13,11 @@ from .._engine.call import Call, Plugin
 from .._frames.heap_walk import Reach
 from .._frames.owners import kind_of
 from .._frames.sites import INSTALLED
+from .._older_files import UNPLACED
+from .._saving.origins import origin_check
 from .._state.entries import Entry, Key, Place, VariableEntry
 from .._state.store import Store
 
-UNPLACED = (None,)  # The turns of an entry from format 1, until a request has claimed it.
 _NEW_CODE = "Make a template of the new code, and give it the values with new.load(old.named_variables)."
 
 
@@ -36,6 +37,11 @@ class Placing(Plugin):
             for entry in self._kept
             if entry.keeper and not keras_layers.kind_of(type(keeper := entry.keeper()))
         ]
+
+    def start(self, call: Call) -> None:
+        saved = call.store.part(origin_check.Unchecked)
+        origin_check.check(call.store, saved, "<the unpickled template, into a template of the new code>")
+        saved.clear()
 
     def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
         """Finds the entry by all but its turns, by the module that holds it, or by the user's own calls."""
@@ -148,7 +154,7 @@ def is_librarys(module: str) -> bool:
 def _own_variables(module: Any) -> list[tf.Variable]:
     """Those that it holds itself, and not through another module."""
     reach = Reach([module], within=lambda _, item: not (callable(item) or kind_of(item)))
-    return [item for item in reach.everything() if issubclass(type(item), tf.Variable)]
+    return reach.instances_of(tf.Variable)
 
 
 def _name_of(variable: tf.Variable) -> str:

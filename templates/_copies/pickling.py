@@ -5,7 +5,12 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat.keras import keras_layers
+from .._compat.tf import tf_copies
+from .._compat.tf1 import v1_scopes
+from .._engine.first_values.temporaries import Suspect
+from .._engine.first_values.writes import Writes
 from .._engine.ownership import caches
+from .._engine.place.constructions import WeightKeys
 from .._errors import refusal
 from .._frames.heap_walk import Reach, owned_by
 from .._frames.owners import kind_of
@@ -41,6 +46,9 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
     # Keras copies a layer by saving it, so the copy's variables must be looked up in it again.
     in_keras: dict[int, Any] = {}
     copied = {id(item): item for item in [*owned.everything(), *owned_by(store).everything()]}
+    for item in [*copied.values(), *(entry.value for entry in entries if isinstance(entry, VariableEntry))]:
+        if issubclass(type(item), tf.Variable):
+            tf_copies.make_copyable(item)
     for keeper in copied.values():
         if kind_of(keeper) == "optimizer":
             _refuse_if_started(store, keeper)
@@ -55,7 +63,7 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "is_frozen": store.is_frozen,
         "retired": list(store.retired),
         "custom_getter": store.custom_getter,
-        "scope": {"name": store.scope.name, **store.scope.settings(*_SCOPE_SETTINGS)} if store.has_scope else None,
+        "scope": _scope_data(store) if store.has_scope else None,
         "inner": [state_of(child, owned, reachable) for child in inner],
         "entries": [_entry_state(entry, store, in_keras, inner) for entry in entries],
         "by_name": {name: numbers[entry] for name, entry in by_name.items() if entry in numbers},
@@ -74,6 +82,11 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
         "skippable": [{"place": _place_data(place), "count": count} for place, count in store.skippable.items()],
         "scope_numbers": [{**_key_data(key), "number": number} for key, number in store.scope_numbers.items()],
     }
+
+
+def _scope_data(store: Store) -> dict[str, Any]:
+    data = {"name": store.scope.name, **store.scope.settings(*_SCOPE_SETTINGS)}
+    return data | {"custom_getter": store.custom_getter} if v1_scopes.is_a_strategys(data["custom_getter"]) else data
 
 
 def _refuse_if_started(store: Store, optimizer: Any) -> None:
@@ -112,7 +125,7 @@ def _key_data(key: Key) -> dict[str, Any]:
 
 def _construction_data(store: Store, key: Key) -> dict[str, Any] | None:
     """Where a weight's layer was constructed, unless that depends on another package's text."""
-    made_at = store.construction_of(key)
+    made_at = store.part(WeightKeys).construction_of(key)
     return _key_data(made_at) if made_at and not any(map(is_librarys, made_at.place.sites[::2])) else None
 
 
@@ -152,8 +165,8 @@ def _entry_state(entry: Any, store: Store, in_keras: dict[int, Any], inner: dict
         "in_keras": in_layer,
         "keeper": entry.keeper and (in_layer[0] if in_layer else entry.keeper()),
         "is_member": store.members.get(entry.path) is entry,
-        "is_guarded": bool(variable.writes and variable.writes.has_owner),
-        "suspect": variable.suspect and variable.suspect.as_data(),
+        "is_guarded": bool((writes := entry.check_of(Writes)) and writes.has_owner),
+        "suspect": (suspect := entry.check_of(Suspect)) and suspect.as_data(),
         "is_unseen": isinstance(entry, ChildEntry) and entry.is_unseen,
         "regularizer": _Lambda(regularizer) if "<" in getattr(regularizer, "__qualname__", "") else regularizer,
         "path": entry.path,

@@ -11,21 +11,22 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from .._compat.roles import Role
-from .._compat.tf import tf_functions, tf_tracing
-from .._engine.call import Call, Plugin, running
+from .._compat.tf import tf_copies, tf_tracing
+from .._engine.call import Call, Phase, Plugin, running
 from .._engine.checks import repeated_by
-from .._errors import PACKAGE, TemplateError
+from .._errors import PACKAGE, TemplateError, refusal
 from .._frames import object_ages
 from .._frames.heap_walk import Reach
 from .._frames.stack import current_task, follow, has_marks
 from .._state.entries import Key
-from .._state.store import Store
-from .._values.values import Values
-from .captures import Captures
+from .._state.store import HasStore, Store
+from .captures import Captures, layers_with_weights
 from .moved_keys import module_being_built
+
+T = TypeVar("T", bound=HasStore)
 
 # Ways around a stand-in, each with its fix.
 IN_A_GRAPH = "through a traced graph, which has the original's variables. Call the tf.function, not a concrete function"
@@ -35,7 +36,7 @@ _BY_A_HIDDEN_WAY = "by a way that cannot be followed, such as globals(). Refer t
 _OWN_CHILD = "Make it in the function, as in once(lambda: child.clone(share=False), 'child')"
 
 
-class _Watches(dict[Plugin, tf_functions.VariableWatch]):
+class _Watches(dict[Plugin, tf_copies.VariableWatch]):
     """For one call: each plugin's watch on the variables that it uses."""
 
 
@@ -65,6 +66,10 @@ class StandIns(Plugin):
         """The layers that it must not share, by id."""
         return {} if self.shares else self.captures.layers
 
+    def is_anothers(self, layer: Any, call: Call) -> bool:
+        """Whether `once` has given it a layer that the original has or will get."""
+        return not (self.shares or object_ages.is_newer(layer, call) or call.is_argument(layer))
+
     def may_share(self, variable: Any) -> bool:
         """Whether it may use this variable of a captured layer all the same."""
         return False
@@ -84,14 +89,14 @@ class StandIns(Plugin):
         if call.parent and self in call.parent.plugins:
             return
         for function in self.captures.traced.values():
-            tf_functions.divert(function, _own_function)
+            tf_copies.divert(function, _own_function)
         if self.shares:
             return
         if not self._has_run or self.captures.has_threads:
             _ThreadGuard(self, call).stand_by()
         if self.captures.templates or self.captured_layers():
-            watch = call.part(_Watches)[self] = tf_functions.VariableWatch()
-            call.at_end(watch.stop, first=True)
+            watch = call.part(_Watches)[self] = tf_copies.VariableWatch()
+            call.at_end(Phase.UNHOOK, watch.stop)
             watch.start()
 
     def succeeded(self, call: Call) -> None:
@@ -122,7 +127,7 @@ class StandIns(Plugin):
 
     def _captured(self, child: Store, call: Call | None) -> Any:
         if call and not (child in self.captures.templates or child.is_inner or child in self._others):
-            if child in Reach([call.roots[1:]], within=lambda _, item: type(item) is not Store):
+            if call.is_argument(child):
                 self._passed.add(child)
             elif not any(each.is_from_once(child) for each in _calls()):
                 # It is newer than the walk, as the template of a method may be.
@@ -176,17 +181,24 @@ class StandIns(Plugin):
         if is_captured and (layer := module_being_built(key, frame)) is not None:
             raise call.refuse(self.shared_layer(layer))
 
+    def keeping(self, call: Call, value: Any) -> None:
+        """Refuses before the copy can train a pretrained model that the original keeps too."""
+        asker = next((each for plugin, each in _askers() if plugin is self), None)
+        for layer in layers_with_weights(value):
+            if asker and self.is_anothers(layer, asker):
+                raise call.refuse(self.shared_layer(layer))
+
     def _check_variables(self, call: Call, watched: list[Any]) -> None:
         used = [variable for variable in watched if id(variable) not in self._harmless]
-        if not used or any(isinstance(plugin, Values) for plugin in call.plugins):
+        if not used:
             return
         own = {id(entry.value) for _, entry in call.store.variables() if not entry.keeper}
         originals = {id(entry.value): store for store in self.replaced() for _, entry in store.variables()}
         layers = self.captured_layers()
-        arguments, held = Reach([call.roots[1:]]), Reach(layers.values(), lambda _, item: type(item) is not Store)
+        held = Reach(layers.values(), lambda _, item: type(item) is not Store)
         for variable in used:
             if id(variable) not in own and not self.may_share(variable):
-                if variable in arguments:
+                if call.is_argument(variable):
                     continue
                 if variable in held:
                     holders = [item for item in held.way_to(variable) if id(item) in layers]
@@ -210,7 +222,7 @@ class StandIns(Plugin):
         """The refusal's text for a captured layer."""
         return (
             f"a {self.noun} would share the variables of the {type(layer).__name__} that its function captures. "
-            f"For one of its own, make that layer in the function with once(lambda: ...){self.or_share}"
+            f"For one of its own, construct or load it inside the factory of once(lambda: ...){self.or_share}"
         )
 
 
@@ -226,7 +238,7 @@ class _ThreadGuard(Plugin):
 
     def stand_by(self) -> None:
         """Joins the originals until the copy's call ends."""
-        self._call.at_end(self._leave)
+        self._call.at_end(Phase.CHECK, self._leave)
         for store in self._stores:
             with store.lock:
                 store.attach(self)
@@ -255,14 +267,24 @@ def stand_ins_of(store: Store) -> StandIns | None:
     return next((plugin for plugin in store.plugins if isinstance(plugin, StandIns)), None)
 
 
-def store_in_use(store: Store) -> Store:
-    """The store whose variables the running code means: a copy's function means its own child, once that is built."""
+def meant(template: T) -> T:
+    """The template that the running code means. A copy's function means its own child by the original's name."""
     for plugin, _ in _askers() if running.call else ():
-        if store in plugin.own:
+        if template._store in plugin.own:
             break
-        if (original := plugin.captures.templates.get(store)) and (stand_in := plugin.replacement(original)).built:
-            return stand_in._store
-    return store
+        if original := plugin.captures.templates.get(template._store):
+            return plugin.replacement(original)
+    return template
+
+
+def listing_store(template: HasStore) -> Store:
+    """The store whose variables the running code means."""
+    twin = meant(template)
+    if twin is not template and not twin._store.built and any(template._store.variables()):
+        raise refusal(
+            twin._store.name, "a copy's own has no variables yet. Call it in the function before you use its variables."
+        )
+    return twin._store
 
 
 def _calls() -> Iterator[Call]:

@@ -3,52 +3,51 @@
 import sys
 from typing import Any
 
-import tensorflow as tf
-
 from .._compat.keras import keras_layers
 from .._engine.first_values.temporaries import Suspect
 from .._engine.first_values.writes import watch_writes
 from .._engine.ownership import adoption
+from .._engine.place.constructions import WeightKeys
 from .._engine.tf1.scopes import open_scope
-from .._errors import TemplateError
 from .._keras import freezing
+from .._older_files import lost_regularizer, store_of_format_1
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore, InnerEntry, Store
-from .moved_keys import UNPLACED, Placing
+from .moved_keys import Placing
 
 _SCRIPT = ("__main__", "__mp_main__")  # A spawned worker runs the script under the second name.
 
 
 def fill(store: Store, state: dict[str, Any], version: int, is_same_code: bool) -> None:
     """`is_same_code` says that the functions came along, and were not looked up by name."""
-    store.set_options(state["allow_new"], state["custom_getter"])
+    store.allow_new, store.custom_getter = state["allow_new"], state["custom_getter"]
     if scope := dict(state["scope"] or {}):
         open_scope(store, scope.pop("name"))
         store.scope.change_settings(scope)
     inner = [Store(child["name"]) for child in state["inner"]]
     for child, child_state in zip(inner, state["inner"], strict=True):
-        child.mark_inner()
+        child.is_inner = True
         fill(child, child_state, version, is_same_code)
     entries = [_entry_from(saved, store, inner) for saved in state["entries"]]
     for name, number in state["by_name"].items():
         variable = store.record(name, entries[number]).value
         store.published.add_name(variable, store.names.variables, name, variable)
-    state = _from_format_1(state) if version == 1 else state
+    state = store_of_format_1(state) if version == 1 else state
     script = None if is_same_code else sys.modules["__main__"].__name__
     for saved in state["by_place"]:
         entry, keepers = entries[saved["entry"]], tuple(saved["keepers"])
         store.record(key := Key(_place_from(saved["place"], script), saved["count"], tuple(map(id, keepers))), entry)
         if made_at := saved.get("constructed"):
-            store.note_copied_construction(key, Key(_place_from(made_at["place"], script), made_at["count"]))
+            store.part(WeightKeys).copied[key] = Key(_place_from(made_at["place"], script), made_at["count"])
         if keepers:
             entry.set_kept(True, pinned=keepers)
     for saved in state["skippable"]:
         store.note_skippable(_place_from(saved["place"], script), saved["count"])
     for saved in state["scope_numbers"]:
-        store.remember_scope_numbers({Key(_place_from(saved["place"], script), saved["count"]): saved["number"]})
-    store.paths.note_numbered(*state["numbered"])
+        store.scope_numbers.update({Key(_place_from(saved["place"], script), saved["count"]): saved["number"]})
+    store.paths.numbered.update(state["numbered"])
     store.attach(Placing(store, is_same_code))
-    store.note_retired(state.get("retired", []))
+    store.retired += map(store.paths.take, state.get("retired", []))
     for entry in store.objects:
         adoption.follow(store, entry, [], set())
     if state.get("is_frozen"):
@@ -61,36 +60,6 @@ def _place_from(data: dict[str, Any], script: str | None) -> Place:
     calls = [(script if script and module in _SCRIPT else module, text) for module, text in data["calls"]]
     sites = tuple(part for call in calls for part in call)
     return Place(sites, data["folder"], data["name"], tuple(data["layers"]), data["from_outside"], tuple(data["turns"]))
-
-
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Its tables as format 2 has them. It has no turns: the first call finds those."""
-    rows: list[Any] = [(key, [], number) for key, number in state["by_place"].items()]
-    rows += [((place, count), keepers, number) for place, keepers, count, number in state["by_owner"]]
-    by_place = []
-    for key, keepers, number in rows:
-        if key[0] == "once":
-            place, count = _place_of_format_1(key[1:]) | {"turns": ()}, "once"
-        else:
-            place, count = _place_of_format_1(key[0]), key[1]
-        by_place.append({"place": place, "count": count, "keepers": keepers, "entry": number})
-    return {**state, "by_place": by_place, "skippable": [], "scope_numbers": []}
-
-
-def _place_of_format_1(row: tuple[Any, ...]) -> dict[str, Any]:
-    """It has the sites, the folder, the name and the labels in one row."""
-    end = 0
-    while row[end] and not row[end].endswith("/") and ": " in row[end + 1]:
-        end += 2
-    from_outside = len(row) > end + 2 and row[-1] == "from outside"
-    return {
-        "calls": list(zip(row[:end:2], row[1:end:2], strict=True)),
-        "folder": row[end],
-        "name": row[end + 1],
-        "layers": row[end + 2 : len(row) - from_outside],
-        "from_outside": from_outside,
-        "turns": UNPLACED,
-    }
 
 
 def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entry:
@@ -114,8 +83,8 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
         own = {"is_local": saved["is_local"], "part_of": saved["part_of"], "regularizer": regularizer}
         entry = VariableEntry(value=value, weight=weight, came_with=saved.get("came_with"), **own, **common)
         if saved.get("suspect"):
-            entry.set_suspect(Suspect.from_data(saved["suspect"]))
-        if saved["is_guarded"] or entry.suspect:
+            entry.checks += (Suspect.from_data(saved["suspect"]),)
+        if saved["is_guarded"] or entry.checks:
             watch_writes(entry, saved["is_guarded"])
     if keeper is not None:
         entry.set_kept(True, keeper, pinned=(keeper,))
@@ -125,9 +94,3 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
         store.paths.take(path)
         store.add(entry)
     return entry
-
-
-def lost_regularizer(variable: tf.Variable) -> None:
-    raise TemplateError(
-        f"The regularizer of {variable.name!r} was a lambda, which pickle drops. Call the template once first."
-    )

@@ -9,12 +9,12 @@ from .._compat.roles import Role
 from .._compat.tf import tf_graphs
 from .._frames.owners import all_methods, owners_in
 from .._state.entries import Spec, VariableEntry
-from .call import Call, Mode
+from .call import Call, Mode, Phase
 from .checks import check_fits
-from .creating.creation import make, outside_traces, shape_and_dtype, traced_shape_and_dtype
+from .creating.creation import make, outside_traces, shape_and_dtype
 from .creating.scratch import is_fresh, make_fresh
-from .first_values.initial_values import shapes_behind
-from .first_values.temporaries import Suspect, check_learning_rate, check_not_a_metric
+from .first_values.initial_values import CallableShape
+from .first_values.temporaries import LearningRate, Suspect, check_not_a_metric
 from .first_values.writes import watch_writes
 from .ownership import caches
 from .ownership.recording import find_again, hand_to_layer, new_entry, note_functions, record
@@ -38,22 +38,16 @@ def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
             with outside_traces():
                 return tf.Variable(**options)
         entry = _find_or_record(request, next_creator, options, Spec(*asked))
-    if entry.holding:
-        caches.check(request, entry, entry.value)
-    if entry.suspect:
-        entry.suspect.asked(call, entry, initial)
-    elif entry.shapes and entry.shapes != (shapes := shapes_behind(initial, entry.is_scalar)):
-        check_fits(call, entry, Spec(*traced_shape_and_dtype(initial, asked[1])), request.frame)
-        entry.set_shapes(shapes)
-    if request.name == "learning_rate" and request.is_librarys and not (request.outside or callable(initial)):
-        check_learning_rate(request, entry, initial)
+    for check in entry.checks:
+        check.asked_again(request, entry, initial)
     if request.owners and entry.making_call is not call:
         check_not_a_metric(request)
         hand_to_layer(request, entry)
     if request.marks or request.weight:
         note_functions([entry], request.marks)
         if request.weight and (entry.making_call is call or not entry.is_kept):
-            call.at_end(entry.lend_to(request.weight))
+            entry.lend_to(request.weight)
+            call.at_end(Phase.SETTLE, entry.follow, request.weight)
     return call.hand_out(entry) if call.plugins else entry.value
 
 
@@ -79,7 +73,7 @@ def _find_or_record(request: Request, next_creator: tf_graphs.Creator, options: 
         elif entry:
             check_fits(call, entry, asked, request.frame)
             if entry.asked is None:
-                entry.remember(asked)
+                entry.asked = asked
             return entry
         return _record(request, next_creator, options, asked)
 
@@ -100,7 +94,7 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
     initial = options["initial_value"]
     suspect = None if callable(initial) or request.is_librarys else Suspect(request, initial)
     entry = new_entry(request, trainable)
-    entry.remember(asked)
+    entry.asked = asked
     if store.graph is None and entry.path and not request.outside:
         with tf_graphs.root_name_scope():
             options["name"] = tf_graphs.op_name(store.scope.prefix + entry.path)
@@ -109,12 +103,14 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
         make(call, entry, asked.shape, next_creator, **options)
     store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
     if suspect and suspect.needs_watching:
-        entry.set_suspect(suspect)
+        entry.checks += (suspect,)
     if callable(initial) and asked.shape is None and not request.is_librarys:
-        entry.set_shapes(shapes_behind(initial, entry.is_scalar))
+        entry.checks += (CallableShape(entry, initial),)
+    if request.name == "learning_rate" and request.is_librarys and not (request.outside or callable(initial)):
+        entry.checks += (LearningRate(call, initial),)
     owners = request.owners or owners_in(all_methods(request.frame, call.frame), call.instance)
     has_owner = bool(owners) and (not call.is_outside(owners[-1]) or entry.restored_at is not None)
-    if has_owner or entry.suspect:
+    if has_owner or entry.check_of(Suspect):
         watch_writes(entry, has_owner, {step.site.function for step in request.stack.steps})
     record(request, entry, trainable)
     caches.watch(request, entry, entry.value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -40,6 +41,9 @@ class Plugin:
     def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
         """Called before something new is made at about this path. It may give an entry to use instead, or refuse."""
 
+    def keeping(self, call: Call, value: Any) -> None:
+        """Called with what the factory of `once` has returned. It may refuse."""
+
     def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
         """What the function gets for a variable."""
         return value
@@ -69,6 +73,18 @@ class Mode(enum.Enum):
     KEEP = enum.auto()  # In the factory of `once`: its object keeps them.
 
 
+class Phase(enum.IntEnum):
+    """The steps of a call's end, in order. They run whether the function has returned or failed."""
+
+    UNHOOK = 0  # Stop watching, and put back what was changed in TensorFlow and Keras.
+    SETTLE = 1  # Decide who keeps what was made, and take over what layers have decided.
+    CHECK = 2  # Refuse what only the whole call shows.
+    RELEASE = 3  # Let other threads make things.
+
+
+_PHASES = tuple(Phase)
+
+
 class Call:
     """One call of a template. Most calls change no default, and setting each would cost more than entering."""
 
@@ -82,7 +98,7 @@ class Call:
     plugins: tuple[Plugin, ...] = ()  # The features that take part in it.
     _handing: tuple[Plugin, ...] = ()  # Those of them that have a say in what the function gets for a variable.
     has_keras_plugins = False  # Whether those of `KERAS_PLUGINS` have joined.
-    endings: collections.deque[Callable[[], object]] | None = None  # What must be done when the call ends.
+    endings: list[collections.deque[Callable[[], object]]] | None = None  # What is left for each phase of its end.
     parts: dict[Any, Any] | None = None  # What other modules note during the call: see `part`.
 
     def __init__(self, store: Store, roots: tuple[Any, ...], scopes: Any = None) -> None:
@@ -130,22 +146,12 @@ class Call:
             if plugin.is_inherited:
                 self.attach(plugin)
 
-    def mark_first(self) -> None:
-        self.is_first = True
-
-    def mark_traced(self, graph: Any) -> None:
-        self.graph = graph
-
     def folder_of(self, owner: object) -> str | None:
         """The folder of a layer's variables: the one that it was given, or that of the variables that it got."""
         return self.store.paths.folder_of(owner) or self.part(_Folders).get(id(owner), (None, None))[1]
 
     def note_folder(self, layer: object, folder: str) -> None:
         self.part(_Folders)[id(layer)] = (layer, folder)
-
-    def switch_mode(self, mode: Mode) -> Mode:
-        before, self.mode = self.mode, mode
-        return before
 
     def hand_out(self, entry: VariableEntry) -> Any:
         value = entry.value
@@ -165,22 +171,38 @@ class Call:
             call = None if call.is_threads_first else call.parent
         return call is None
 
-    def at_end(self, action: Callable[[], object], first: bool = False) -> None:
+    def at_end(self, phase: Phase, action: Callable[..., object], *arguments: Any) -> None:
         if self.endings is None:
-            self.endings = collections.deque()
-        self.endings.insert(0 if first else len(self.endings), action)
+            self.endings = [collections.deque() for _ in _PHASES]
+        self.endings[phase].append(functools.partial(action, *arguments))
 
     def finish(self) -> None:
         """Does what was left for the end of the call: all of it, also if a part fails."""
         failure = None
-        while self.endings:
+        while actions := next(filter(None, self.endings or ()), None):
             try:
-                self.endings[0]()
+                actions[0]()
             except Exception as error:
                 failure = failure or error
-            self.endings.popleft()
+            actions.popleft()  # Only now, so that Ctrl-C leaves it to be done.
         if failure:
             raise failure
+
+    def is_making(self, entry: Entry) -> None:
+        entry.making_call = self
+        self.at_end(Phase.SETTLE, setattr, entry, "making_call", None)
+
+    def holds(self, holder: object, item: object) -> bool:
+        """Whether `item` can be reached from `holder`. It is for the call's end, when nothing changes any more."""
+        return item in self.part(_Walks).setdefault(id(holder), Reach([holder]))
+
+    def has_kept(self, item: object) -> bool:
+        """The same for the function and its arguments, which is all that the next call can reach."""
+        return self.holds(self.roots, item)
+
+    def refuse_unless_kept(self, item: object, error: TemplateError) -> None:
+        """For something that is harmless if the function stores it, and so does not make it again."""
+        self.at_end(Phase.CHECK, lambda: self.has_kept(item) or _raise(error))
 
     def counted_names(self) -> dict[int, str]:
         """The names that Keras has made up since the outermost call began, by id."""
@@ -196,6 +218,10 @@ class Call:
             known[id(owner)] = (owner, bool(is_old or is_kept))
         return known[id(owner)][1]
 
+    def is_argument(self, item: object) -> bool:
+        """Whether it was passed in, or is a part of something that was."""
+        return item in Reach([self.roots[1:]], within=lambda _, part: type(part) is not Store)
+
     def is_from_once(self, owner: object) -> bool:
         return bool(self.store.objects) and owner in self.part(_OnceObjects).of(self.store)
 
@@ -209,14 +235,18 @@ class Call:
 
     def refuse_at_end(self, problem: str) -> None:
         """For places that an exception must not pass through, such as TensorFlow's callbacks."""
-
-        def refuse() -> None:
-            raise self.refuse(problem)
-
-        self.at_end(refuse)
+        self.at_end(Phase.CHECK, _raise, self.refuse(problem))
 
     def where(self, frame: FrameType | None) -> str:
         return location(frame, self.frame)
+
+
+def _raise(error: Exception) -> bool:
+    raise error
+
+
+class _Walks(dict[int, Reach]):
+    """See `Call.holds`."""
 
 
 class _CountedNames(dict[int, str]):

@@ -8,6 +8,7 @@ from .._frames import idioms
 from .._frames.loops import value_of
 from .._frames.owners import has_folder
 from .._frames.stack import Stack
+from .._numbering import split_number
 from .._state.entries import Spec, VariableEntry, spec_of
 from .call import Call
 
@@ -60,8 +61,8 @@ def check_new(call: Call, what: str, where: str, is_named: bool, clash: str | No
     if call.is_first and store.is_inner and call.parent:
         # If the template's own name is numbered, so is this path.
         path = store.scope.name.removeprefix(call.parent.store.scope.prefix)
-        base = path.rpartition("_")[0]
-        is_numbered = path[-1:].isdigit() and not path.endswith(store.name) and base in call.parent.store.paths
+        base, number = split_number(path)
+        is_numbered = number and not path.endswith(store.name) and base in call.parent.store.paths
         check_new(call.parent, what, where, is_named, base if is_numbered else None)
     if call.is_first or (store.allow_new and is_named and not clash):
         return

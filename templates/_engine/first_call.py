@@ -7,7 +7,6 @@ from typing import Any
 from .._compat.keras import keras_layers
 from .._compat.libraries import is_placeholder_class
 from .._compat.tf import tf_ops
-from .._frames.heap_walk import Reach
 from .._state.entries import Entry
 from .._state.store import ChildEntry, InnerEntry
 from .call import BEFORE_FIRST_CALLS, Call
@@ -28,8 +27,8 @@ def begin(call: Call) -> None:
     claim_if_optimizers(call, store, call.roots)
     with store.lock:
         if not store.built:
-            call.mark_first()
-            store.begin_first_call(call)
+            call.is_first = True
+            store.first_calls.add(call)
             running_first_calls[call] = None
             if not store.has_scope:
                 open_scope(store)
@@ -49,7 +48,7 @@ def succeed(call: Call) -> None:
         # In a recursion, only the outermost call can tell.
         if not store.built and all(ancestor.store is not store for ancestor in call.ancestors()):
             look_for_hidden_children(call)
-            store.commit(Reach(call.roots).__contains__)
+            store.commit(call.has_kept)
         end(call)
 
 
@@ -57,11 +56,11 @@ def end(call: Call) -> None:
     store = call.store
     with store.lock:
         if not store.built and store.first_calls <= {call}:
-            store.roll_back(Reach(call.roots).__contains__, functools.partial(_is_lasting, call))
+            store.roll_back(call.has_kept, functools.partial(_is_lasting, call))
         # A template made inside another is undone with it, so it is final only when that one is.
         elif store.built and not (store.is_inner and call.parent and call.parent.store.first_calls):
             store.make_final(list(store.members.values()))
-        store.end_first_call(call)
+        store.first_calls.discard(call)
         running_first_calls.pop(call, None)
 
 

@@ -15,7 +15,7 @@ from .._frames.owners import has_folder
 from .._frames.stack import follow
 from .._state.entries import Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore
-from .call import Call, Mode
+from .call import Call, Mode, Phase
 from .checks import check_new
 from .creating.creation import create_scratch, make, outside_traces
 from .first_values.writes import watch_writes
@@ -59,29 +59,32 @@ def _creator(made: _Made, call: Call, next_creator: tf_graphs.Creator, **options
     if not asker.is_recorded:
         with outside_traces():
             return tf.Variable(**options)
-    entry = VariableEntry(where=call.where(asker.frame), is_kept=True, weight=asker.weight, making_call=call)
-    call.at_end(entry.end_making)
+    entry = VariableEntry(where=call.where(asker.frame), is_kept=True, weight=asker.weight)
+    call.is_making(entry)
     if options["initial_value"] is None:  # A SavedModel is being loaded.
         entry.set_variable(next_creator(**options))
     else:
         make(call, entry, None, next_creator, **options)
     call.store.published.add_variable(entry.value, options.get("collections"), eagerly_too=False)
     if asker.weight:
-        call.at_end(functools.partial(entry.follow, asker.weight))
+        call.at_end(Phase.SETTLE, entry.follow, asker.weight)
     made.append((entry, asker))
     return entry.value
 
 
 def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, frame: FrameType) -> ObjectEntry:
     made: _Made = []
-    mode = call.switch_mode(Mode.KEEP)
+    mode = call.mode
     try:
+        call.mode = Mode.KEEP
         with outside_traces((tf_graphs.OUR_PRIORITY, MethodType(functools.partial(_creator, made), call))):
             value = factory()
     finally:
-        call.switch_mode(mode)
-    entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True, making_call=call)
-    call.at_end(entry.end_making)
+        call.mode = mode
+    for plugin in call.plugins:
+        plugin.keeping(call, value)
+    entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True)
+    call.is_making(entry)
     claim(call, entry)
     older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not object_ages.is_newer(leaf, call)]
     with call.store.lock:
@@ -105,11 +108,11 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: 
         made[0][1].rename(name)
     elif not isinstance(value, HasStore):
         folder = store.paths.give_folder(value, store.paths.take_numbered(folder + (name or label)) + "/")
-        entry.set_path(folder[:-1])
+        entry.path = folder[:-1]
         for layer in layers:
             store.paths.choose_folder(layer, folder + keras_state.label(layer)[0])
     for part, asker in made:
-        part.set_path(path_for(asker, folder))
+        part.path = path_for(asker, folder)
     for part, asker in adoption.without_replaced(store, value, made):
         store.add(part)
         if part.restored_at is not None and asker.owners:

@@ -24,9 +24,9 @@ from .by_place import creator
 from .call import LAYER_HOOKS, Call, Plugin, running
 from .checks import backend_refusal
 from .first_call import LAZY, running_first_calls
-from .first_values.op_watch import note_traced
-from .ownership.children import list_from_thread, list_in_parent
+from .ownership.children import list_in_parent
 from .ownership.recording import note_functions
+from .ownership.unseen_children import list_from_thread, note_traced
 from .place import constructions
 from .tf1.scopes import OpenedScopes, open_scope, store_to_run
 from .thread_locks import wait_until_built
@@ -38,7 +38,7 @@ def run(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    plugin: Plugin | None = None,
+    *plugins: Plugin,
 ) -> Any:
     store = template._store if template._store.built else store_to_run(template)
     thread, scopes, is_eager = thread_state()
@@ -68,8 +68,8 @@ def run(
                 outer_counts.note_opened(store.scope.name)
         elif running_first_calls:
             list_from_thread(template, [other for other in list(running_first_calls) if other.store is not store])
-        if plugin or store.plugins or call.is_first or call.layer is not None:
-            _prepare(call, plugin)
+        if plugins or store.plugins or call.is_first or call.layer is not None:
+            _prepare(call, plugins)
         call.frame, running.call = sys._getframe(), call
         scopes[SCOPE], scopes[SCOPE_COUNTS] = store.scope.duplicate(), OpenedScopes()
         thread[CREATORS] = [*others, (OUR_PRIORITY, MethodType(creator, call))]
@@ -101,8 +101,8 @@ def _stand_in(parent: Call, store: Store) -> Callable[..., Any] | None:
     return None
 
 
-def _prepare(call: Call, plugin: Plugin | None) -> None:
-    for joining in (*call.store.plugins, plugin) if plugin else call.store.plugins:
+def _prepare(call: Call, plugins: tuple[Plugin, ...]) -> None:
+    for joining in (*call.store.plugins, *plugins):
         call.attach(joining)
     if call.is_first or call.layer is not None:
         call.attach_keras_plugins()
@@ -148,7 +148,7 @@ def _conclude(call: Call, result: Any) -> None:
 
 
 def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
-    call.mark_traced(tf_graphs.default_graph())
+    call.graph = tf_graphs.default_graph()
     note_traced(template, call)
     function, args, kwargs = call.roots
     with contextlib.ExitStack() as stack:

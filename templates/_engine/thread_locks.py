@@ -11,7 +11,7 @@ import tensorflow as tf
 from .._compat.keras import keras_layers, keras_state
 from .._frames.heap_walk import Reach
 from .._frames.owners import kind_of
-from .call import Call
+from .call import Call, Phase
 
 _claimed_by: dict[Hashable, int] = {}  # The thread that has each claim.
 _waiting_for: dict[int, Hashable] = {}  # The claim that each thread waits for.
@@ -27,8 +27,7 @@ def claim(call: Call, token: Hashable, unless: Callable[[], bool] = bool) -> Non
     thread = threading.get_ident()
     if _claimed_by.get(token) == thread or tf.distribute.has_strategy():
         return
-    # After all else that is left for the end, which settles who keeps what was made.
-    call.at_end(functools.partial(call.at_end, functools.partial(release, token)))
+    call.at_end(Phase.RELEASE, release, token)
     try:
         while _claimed_by.setdefault(token, thread) != thread and not unless():
             _waiting_for[thread] = token
@@ -66,7 +65,7 @@ def wait_until_built(call: Call, layer: Any) -> None:
     # Claiming a layer costs far less than finding out that it is the call's own, and needs no claim.
     if holder is None and not tf.distribute.has_strategy():
         if not (building := call.part(_Building)):
-            call.at_end(functools.partial(call.at_end, building.release))
+            call.at_end(Phase.RELEASE, building.release)
         building.append(layer)
         holder = _claimed_by.setdefault(token, thread)
     if holder != thread and call.is_outside(layer):

@@ -1,7 +1,10 @@
-"""Finds the objects that can be reached from some roots. That is slow, so calls that replay do not ask."""
+"""Finds what a function captures, or an object holds. That is slow, so calls that replay do not ask."""
 
 import collections
+import contextlib
+import functools
 import gc
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -12,6 +15,9 @@ import tensorflow as tf
 from .._errors import PACKAGE
 
 _LEAVES = (ModuleType, FrameType, CodeType, tf.Tensor, tf.Variable, tf.Graph, tf.Operation, tf.DType)
+_CONTAINERS = (list, tuple, dict, collections.deque)
+_LONGEST_SEARCHED, _SAMPLE = 1000, 8  # A longer container, such as a replay buffer, may be taken for data.
+THREAD_MODULES = ("threading", "concurrent", "multiprocessing")
 _FOREIGN = sys.stdlib_module_names - {"__main__"} | {"tensorflow", "keras", "tf_keras", "numpy", "sonnet", PACKAGE}
 
 
@@ -44,6 +50,10 @@ class Reach:
             self._expand(self._frontier.popleft())
         return list(self._seen.values())
 
+    def instances_of(self, *classes: type) -> list[Any]:
+        """By type alone: a proxy or a lazy module would run code to answer `isinstance`."""
+        return [item for item in self.everything() if issubclass(type(item), classes)]
+
     def way_to(self, target: object) -> list[Any]:
         """The shortest chain of objects from a root to `target`, with both. Empty if there is none."""
         way = [target] if target in self else []
@@ -73,7 +83,6 @@ def owned_by(root: Any) -> Reach:
 
 
 def _parts(item: Any) -> Iterable[Any]:
-    # By type alone: a proxy or a lazy module would run code to answer `isinstance`.
     cls = type(item)
     if cls is FunctionType:
         return [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, vars(item), *_globals_used(item)]
@@ -83,24 +92,60 @@ def _parts(item: Any) -> Iterable[Any]:
         return ()
     if issubclass(cls, Opaque):
         return item._reachable_parts()
+    if issubclass(cls, _CONTAINERS) and len(item) > _LONGEST_SEARCHED and _is_data(item):
+        return ()
     return gc.get_referents(item)
+
+
+def _is_data(item: Any, depth: int = 4) -> bool:
+    """Whether it leads only to numbers, arrays and tensors. A container is judged by the items at its two ends."""
+    cls = type(item)
+    if not gc.is_tracked(item) or issubclass(cls, (type, tf.Tensor)):
+        return True
+    if not depth or callable(item) or issubclass(cls, (tf.Variable, tf.Module, Opaque)):
+        return False
+    items = item.values() if issubclass(cls, dict) else item if issubclass(cls, _CONTAINERS) else gc.get_referents(item)
+    ends = [*itertools.islice(items, _SAMPLE), *itertools.islice(reversed(items), _SAMPLE * (len(items) > _SAMPLE))]
+    return all(_is_data(part, depth - 1) for part in ends)
 
 
 def _is_foreign(module: object) -> bool:
     return str(module).partition(".")[0] in _FOREIGN
 
 
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> dict[str, None]:
+    """The globals and attributes that some code uses, with those of the functions in it."""
+    for each in (codes := [code]):
+        codes += [value for value in each.co_consts if isinstance(value, CodeType)]
+    return dict.fromkeys(name for each in codes for name in each.co_names)
+
+
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """The globals that a function uses, in alphabetical order, and then its closure."""
+    namespace, code = function.__globals__, function.__code__
+    names = () if _is_foreign(namespace.get("__name__")) else sorted(_names_in(code))
+    captured = {name: namespace[name] for name in names if name in namespace}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The name has not been bound yet.
+            captured[name] = cell.cell_contents
+    return captured
+
+
 def _globals_used(function: FunctionType) -> Iterator[Any]:
+    """Also through the modules that it uses, as in `zoo.encoder`. Of a library's module, only the classes."""
     if _is_foreign(function.__globals__.get("__name__")):
         return
-    codes = [function.__code__]
-    for code in codes:
-        codes += [value for value in code.co_consts if isinstance(value, CodeType)]
-    names = dict.fromkeys(name for code in codes for name in code.co_names)
-    namespaces = [function.__globals__]
+    names, namespaces = _names_in(function.__code__), [function.__globals__]
     for namespace in namespaces:
+        is_foreign = _is_foreign(namespace.get("__name__"))
         for value in (namespace[name] for name in names if name in namespace):
-            if type(value) is not ModuleType:
+            if type(value) is ModuleType:
+                if all(vars(value) is not other for other in namespaces) and _is_searched(value.__name__):
+                    namespaces.append(vars(value))
+            elif not is_foreign or issubclass(type(value), type):
                 yield value
-            elif not _is_foreign(value.__name__) and all(vars(value) is not other for other in namespaces):
-                namespaces.append(vars(value))
+
+
+def _is_searched(module: str) -> bool:
+    return not _is_foreign(module) or module.startswith(("sonnet", *THREAD_MODULES))

@@ -19,6 +19,7 @@ from .._engine.run import run
 from .._keras.keras_inputs import has_keras_input
 from .._keras.losses import keeping_latest
 from .._state.entries import VariableEntry
+from .._state.paths import is_seed
 from .._state.store import HasStore, Store
 from .enclosures import Enclosure
 from .layer_paths import Block
@@ -164,11 +165,12 @@ class _Tree:
     def finish(self, used: list[tf.Variable]) -> Node:
         named = self._store.named()
         for path, entry in named.items():
-            self._add_variable(path, entry)
+            if not is_seed(path):
+                self._add_variable(path, entry)
         placed = {id(entry.value) for entry in named.values()}
         for node in self._root.walk():
             for variable in used if node is self._root else () if node.is_repeat else _variables_of(node.owner):
-                if id(variable) not in placed:
+                if id(variable) not in placed and not is_seed(variable.name):
                     placed.add(id(variable))
                     name = variable.name.rpartition("/")[2].partition(":")[0]
                     node.parameters.append(_parameter(name, variable, True)._replace(is_owned=False))

@@ -1,7 +1,4 @@
-"""Whether the code that is running is a real part of a call, and whether a graph could return what it computes.
-
-The answers come from the stack and the source, so that an eager call gives those of a trace.
-"""
+"""Whether the code that is running is a real part of a call, and whether a graph could return what it computes."""
 
 import enum
 import itertools
@@ -17,8 +14,6 @@ from .._compat.roles import Role
 from .._compat.tf import tf_graphs
 from .._engine.call import Call, Mode
 from .._engine.creating import creation
-from .._engine.place.turns import is_in_tensor_loop
-from .._frames.loops import has_tensor_value
 from .._frames.stack import Mark, Stack, follow
 
 _THROWN_AWAY = re.compile("^build$|scratch_graph")  # The names of graphs that only make variables or find shapes.
@@ -52,10 +47,9 @@ def situation_of(call: Call, frame: FrameType | None) -> Situation | None:
         if frame.f_globals is vars(creation) or (not is_in_loop and hidden_loops.is_rnn_loop(frame)):
             return None
         is_in_loop, frame = is_in_loop or frame in loops or hidden_loops.is_vectorizing(frame), frame.f_back
-    if is_in_loop or is_in_tensor_loop(stack):
+    if is_in_loop:
         return Situation(stack, Enclosure.LOOP)
-    tests = (has_tensor_value(test, step.frame) for step in stack.steps for test in step.site.guards)
-    if any(map(_is_branch_on_tensor, stack.marks)) or any(tests):
+    if any(map(_is_branch_on_tensor, stack.marks)):
         return Situation(stack, Enclosure.BRANCH)
     is_recomputed = any(mark.role is Role.RECOMPUTATION for mark in stack.marks)
     return Situation(stack, Enclosure.FUNCTION if graphs else Enclosure.RECOMPUTATION if is_recomputed else None)

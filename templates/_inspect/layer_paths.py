@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import re
 import sys
 import threading
 import weakref
@@ -26,8 +25,8 @@ from .._errors import PACKAGE, TemplateError
 from .._frames import object_ages
 from .._frames.owners import has_folder, owners_in
 from .._frames.stack import follow
+from .._numbering import base_of, numbered, without_numbers
 from .._state.entries import VariableEntry
-from .._state.paths import numbered
 from .._state.store import HasStore, Store
 from .enclosures import Situation
 
@@ -70,8 +69,8 @@ class _Numbers:
 class _KnownPaths:
     """The paths that a template's blocks have had: by object for those that last, and by place for the others."""
 
-    def __init__(self, store: Store) -> None:
-        self._paths, self._lock = store.paths, threading.Lock()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self.numbers = _Numbers()
         self._by_place: dict[Hashable, str] = {}
         self._by_object: dict[int, str] = {}
@@ -79,15 +78,15 @@ class _KnownPaths:
     def recall(self, block: Block) -> str | None:
         return self._by_object.get(id(block.owner)) or self._by_place.get((block.base, block.place))
 
-    def settle(self, blocks: Iterable[tuple[Block, str | None]]) -> None:
+    def settle(self, taken: Container[str], blocks: Iterable[tuple[Block, str | None]]) -> None:
         """Gives one call's blocks their paths. Each comes after its parent, with the folder of its variables."""
         places: dict[str, Hashable] = {}  # Who has each path in this call. The turns of a graph loop share one.
         with self._lock:
             for block, folder in blocks:
                 key = (block.base, block.place)
                 path = folder[:-1] if folder else self.recall(block)
-                if not path or not (folder or places.get(path, None if path in self._paths else key) == key):
-                    path = self.numbers.take(block.base, self._paths, places)
+                if not path or not (folder or places.get(path, None if path in taken else key) == key):
+                    path = self.numbers.take(block.base, taken, places)
                 block.path, places[path], self._by_place[key] = path, key, path
                 if not folder:
                     self._remember_object(block.owner, path)
@@ -135,7 +134,7 @@ class Blocks(Plugin):
     def succeeded(self, call: Call) -> None:
         # An eager call and a trace differ in how many the others are, so these get their numbers first.
         blocks = sorted(self._blocks.values(), key=lambda block: not block.is_in_the_open)
-        call.store.part(_KnownPaths).settle((block, _folder_of(call, block)) for block in blocks)
+        call.store.part(_KnownPaths).settle(call.store.paths, ((block, _folder_of(call, block)) for block in blocks))
         for block in blocks:
             # A layer that a parent has made and passed in is the parent's.
             calls = reversed((call, *call.ancestors()))
@@ -173,14 +172,14 @@ class _VariableFolders:
             (self._from_paths(part, paths, seen) for part in parts if id(part) not in seen),
         )
         folders = (path.removesuffix("/").rpartition("/")[0] for path in inside if path)
-        name = re.compile(rf"(.*/)?{re.escape(keras_state.label(owner)[0])}(_\d+)*")
-        return next((f"{folder}/" for folder in folders if name.fullmatch(folder)), None)
+        name = without_numbers(keras_state.label(owner)[0])
+        return next((f"{folder}/" for folder in folders if f"/{without_numbers(folder)}".endswith(f"/{name}")), None)
 
 
 def _label(call: Call, owner: Any) -> str:
     """Only for a layer that the call has made is it known whether "dense_3" was chosen or counted."""
     if id(name := keras_layers.name_of(owner)) in call.counted_names():
-        return re.sub(r"_\d+$", "", name)
+        return base_of(name)
     plain, chosen = keras_state.label(owner)[0], keras_state.label(owner, call.counted_names())[0]
     return chosen if chosen != plain and object_ages.is_newer(owner, call) else plain
 

@@ -1,5 +1,6 @@
 """Keeps `with_outputs` fast on a compiled template, with graphs that return the outputs too."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -7,14 +8,13 @@ import tensorflow as tf
 from .._compat.keras import keras_state
 from .._compat.tf import tf_graphs
 from .._compat.tf.tf_tracing import PassesThrough
-from .._compile.graphs import Graphs
+from .._compile import tracing
 from .._engine.call import running
 from .._engine.run import WATCHER, run
 from .._keras.freezing import graph_key
-from .._keras.losses import KeepsLosses, LatestLosses, replace_latest
-from .._state.store import Store
+from .._keras.losses import KeepsLosses
 from .outputs import pick
-from .recorder import Recorder, Several
+from .recorder import Recorder
 
 _MOST_PATTERN_SETS = 16  # Further ones run the function.
 
@@ -23,27 +23,19 @@ class _NotTensors(PassesThrough):
     """An output is an object that a graph would convert, or cannot return."""
 
 
-class _GraphsWithOutputs(Graphs):
-    """A template's graphs for one set of patterns."""
+def _body_with_outputs(patterns: tuple[str, ...], template: Any) -> tracing.Body:
+    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = run(template, template.func, args, kwargs, KeepsLosses(), recorder := Recorder())
+        outputs = pick(recorder.root, patterns)
+        if not all(isinstance(leaf, tf.Tensor) or leaf is None for leaf in tf.nest.flatten(outputs)):
+            raise _NotTensors("with_outputs runs the function instead")
+        return tracing.outputs_of(template._store, (result, outputs))
 
-    def __init__(self, template: Any, patterns: tuple[str, ...]) -> None:
-        super().__init__(template, template._uses_xla)
-
-        def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result = run(template, template.func, args, kwargs, Several(KeepsLosses(), recorder := Recorder()))
-            outputs = pick(recorder.root, patterns)
-            if not all(isinstance(leaf, tf.Tensor) or leaf is None for leaf in tf.nest.flatten(outputs)):
-                raise _NotTensors("with_outputs runs the function instead")
-            return (result, outputs), *template._store.part(LatestLosses).terms()
-
-        self._body = body
+    return body
 
 
-class _ByPatterns(dict[tuple[int, tuple[str, ...]], _GraphsWithOutputs | None]):
-    """The graphs by the id of the template's function and the patterns. None where there can be none."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__()
+class _HasGraphs(dict[tuple[str, ...], bool]):
+    """For one template: whether a graph can return the outputs of each set of patterns."""
 
 
 def call_in_a_graph(template: Any, patterns: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -53,15 +45,15 @@ def call_in_a_graph(template: Any, patterns: tuple[str, ...], args: tuple[Any, .
         return None
     if running.call or keras_state.watch_layers(WATCHER) is not None:
         return None
+    has_graphs = store.part(_HasGraphs)
+    if not has_graphs.setdefault(patterns, len(has_graphs) < _MOST_PATTERN_SETS):
+        return None
+    args, kwargs = template._fitted(args, kwargs)
     if not store.built:
         template.build(*args, **kwargs)
-    known, key = store.part(_ByPatterns), (id(template.func), patterns)
-    if key not in known and len(known) < _MOST_PATTERN_SETS:
-        known[key] = _GraphsWithOutputs(template, patterns)
+    graphs = template._graphs_for(patterns, functools.partial(_body_with_outputs, patterns))
     try:
-        returned = (graphs := known.get(key)) and graphs.call((graph_key(store), ()), device, args, kwargs)
+        outputs = graphs.call((graph_key(store), ()), device, args, kwargs)
     except _NotTensors:
-        returned = known[key] = None
-    if returned and store.plugins:
-        replace_latest(store, tuple(returned[1:]))
-    return returned and returned[0]
+        outputs, has_graphs[patterns] = None, False
+    return outputs and tracing.result_of(store, outputs)

@@ -13,10 +13,11 @@ import tensorflow as tf
 
 from .._compat import sonnet_calls
 from .._compat.keras import keras_state
-from .._engine.call import Call, Plugin, running
+from .._engine.call import Call, Phase, Plugin, running
+from .._frames.heap_walk import Reach
 from .._frames.owners import kind_of
 from .._state.entries import VariableEntry
-from .._state.store import ChildEntry, Store
+from .._state.store import Store
 from .enclosures import Enclosure, situation_of
 from .layer_paths import Block, Blocks
 
@@ -60,13 +61,13 @@ class Recorder(Plugin):
             self.root = Visit(call.store, call.store, "", None)
         if visit := self.root if is_root else call.parent and self.note(call.parent, sys._getframe(), call.store):
             self._open[call] = [visit]
-        if is_root or call.is_threads_first:
+        if "sonnet" in sys.modules and _may_use_sonnet(call):
             if not (stop := sonnet_calls.listen(_module_called)):
                 raise call.refuse(
                     "the calls of Sonnet modules cannot be seen while both a profiler and a debugger or coverage "
                     "tool are running. Turn one of them off."
                 )
-            call.at_end(stop, first=True)
+            call.at_end(Phase.UNHOOK, stop)
 
     def returned(self, call: Call, template: Any, result: Any) -> None:
         for visit in self._open.pop(call, ())[:1]:
@@ -111,15 +112,16 @@ class Recorder(Plugin):
         return visit
 
 
-class Several(Plugin):
-    """Brings other plugins into a call."""
+class _UsesSonnet(list[bool]):
+    """For one template: whether its function leads to Sonnet, once that has been looked up."""
 
-    def __init__(self, *plugins: Plugin) -> None:
-        self._plugins = plugins
 
-    def start(self, call: Call) -> None:
-        for plugin in self._plugins:
-            call.attach(plugin)
+def _may_use_sonnet(call: Call) -> bool:
+    """Listening for modules slows every Python call down."""
+    known = call.store.part(_UsesSonnet)
+    if call.is_first or not known:
+        known[:] = [any(map(sonnet_calls.is_sonnets, Reach([call.roots[0], call.store]).everything()))]
+    return known[0] or any(map(sonnet_calls.is_sonnets, Reach(call.roots[1:]).everything()))
 
 
 def recorders_of(call: Call | None) -> list[Recorder]:
@@ -150,8 +152,7 @@ class VisitPaths:
     """The paths of a finished call's visits, as the outermost template's `named_variables` has them."""
 
     def __init__(self, root: Visit) -> None:
-        self.prefixes: dict[Store, str] = {}  # The folder of each template.
-        self._add(root.store, "")
+        self.prefixes = root.store.tree()  # The folder of each template.
         self._users: dict[str, Store] = {}  # The template that has each path of a block without variables.
         # By id, the path of each layer whose variables one of the templates lists.
         self._layers = {
@@ -165,12 +166,6 @@ class VisitPaths:
                     store, folder = block.has_variables_in
                     if store in self.prefixes:
                         self._layers[id(block.owner)] = self.prefixes[store] + folder[:-1]
-
-    def _add(self, store: Store, prefix: str) -> None:
-        self.prefixes[store] = prefix
-        for entry in store.members.copy().values():
-            if isinstance(entry, ChildEntry) and (child := entry.store()) and child not in self.prefixes:
-                self._add(child, entry.folder_under(prefix))
 
     def path_of(self, visit: Visit) -> str:
         """Empty for a template that has no folder: the outermost one, or one without a name."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._state.entries import VariableEntry
+from .._state.paths import is_seed
 from .._state.store import HasStore, Store
 from .call_tree import Node, Parameter, trace_tree
 
@@ -27,8 +29,12 @@ class Summary(str):
         return self._html
 
 
+def _parameters(store: Store) -> dict[str, VariableEntry]:
+    return {path: entry for path, entry in store.named().items() if not is_seed(path)}
+
+
 def parameter_count(store: Store) -> int:
-    return sum(entry.value.shape.num_elements() or 0 for entry in store.named().values())
+    return sum(entry.value.shape.num_elements() or 0 for entry in _parameters(store).values())
 
 
 def summarize(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Summary:
@@ -47,14 +53,14 @@ def summarize(template: HasStore, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _variable_rows(store: Store) -> Iterator[_Row]:
-    for path, entry in store.named().items():
+    for path, entry in _parameters(store).items():
         shape, dtype, size = entry.value.shape, entry.value.dtype.base_dtype, entry.value.shape.num_elements()
         trainable = "yes" if entry.settings.trainable else "no"
         yield _printable(path), str(shape), dtype.name, trainable, "?" if size is None else f"{size:,}"
 
 
 def _totals(store: Store) -> str:
-    sizes = [(entry.value.shape.num_elements() or 0, entry) for entry in store.named().values()]
+    sizes = [(entry.value.shape.num_elements() or 0, entry) for entry in _parameters(store).values()]
     total, trainable = sum(size for size, _ in sizes), sum(size for size, entry in sizes if entry.settings.trainable)
     size_in_bytes = sum(size * entry.value.dtype.base_dtype.size for size, entry in sizes)
     return f"{total:,} parameters: {trainable:,} trainable, {total - trainable:,} not; {size_in_bytes:,} bytes"

@@ -2,14 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from .._children import Inner
 from .._compat.keras import keras_hosts, keras_layers, v1_layers
-from .._engine.call import LAYER_HOOKS, Call, Plugin, running
+from .._engine.call import LAYER_HOOKS, Call, Phase, Plugin, running
 from .._errors import refusal
 from .._state.entries import VariableEntry
 from .._state.paths import is_seed
@@ -19,11 +19,11 @@ from .._state.tf1_collections import withhold
 
 def set_trainable(store: Store, trainable: bool) -> None:
     """As on a Keras layer, this overwrites the flag of everything under the template."""
-    family = store.family()
+    family = store.tree()
     reached = weakref.WeakSet(family)
     for member in family:
         set_own_flag(member, trainable)
-        member.part(_Frozen).note_reached(reached)
+        member.part(_Frozen, member).note_reached(reached)
         for plugin in member.plugins:
             if isinstance(plugin, _Pending):
                 member.detach(plugin)
@@ -38,7 +38,11 @@ def set_trainable(store: Store, trainable: bool) -> None:
 
 def set_by_user(store: Store, function: Any, trainable: bool) -> None:
     """A cell or layer that a parent makes on each call has its weights in that parent, beyond the child's flag."""
-    if store.is_inner and store.part(Inner).is_a_layer and all(is_seed(path) for path, _ in store.variables()):
+    if (
+        store.is_inner
+        and store.part(Inner, store.name).is_a_layer
+        and all(is_seed(path) for path, _ in store.variables())
+    ):
         if running.call and keras_layers.is_layer(function):
             function.trainable = trainable
         elif not trainable:
@@ -56,7 +60,7 @@ def _weights_are_the_parents(store: Store) -> Exception:
 
 def set_own_flag(store: Store, trainable: bool) -> None:
     store.set_frozen(not trainable)
-    (store.detach if trainable else store.attach)(store.part(_Frozen))
+    (store.detach if trainable else store.attach)(store.part(_Frozen, store))
 
 
 def _kept_layers(store: Store) -> list[Any]:
@@ -67,7 +71,7 @@ def _kept_layers(store: Store) -> list[Any]:
 
 def frozen_parts(store: Store) -> frozenset[Any]:
     """The stores and layers under a template that are frozen."""
-    family = store.family()
+    family = store.tree()
     return frozenset(
         [*(m for m in family if m.is_frozen), *(layer for layer in _layers(family) if not layer.trainable)]
     )
@@ -75,13 +79,13 @@ def frozen_parts(store: Store) -> frozenset[Any]:
 
 def freeze_only(store: Store, parts: frozenset[Any]) -> None:
     """Puts back what `frozen_parts` gave."""
-    for member in (family := store.family()):
+    for member in (family := store.tree()):
         set_own_flag(member, member not in parts)
     for layer in _layers(family):
         layer.trainable = layer not in parts
 
 
-def _layers(family: list[Store]) -> list[Any]:
+def _layers(family: Iterable[Store]) -> list[Any]:
     return _with_sublayers([layer for member in family for layer in _kept_layers(member)])
 
 
@@ -95,13 +99,14 @@ def _with_sublayers(outer: Sequence[Any]) -> list[Any]:
 
 def describe(store: Store) -> dict[str, Any]:
     """For a Keras configuration: the frozen templates, and the flags of the layers in each `once` object."""
-    stores = {"": store, **store.descendants()}
+    stores = store.tree()
     flags = {
-        f"{path}/{entry.path}".lstrip("/"): [layer.trainable for layer in _with_sublayers(entry.layers)]
-        for path, member in stores.items()
+        folder + entry.path: [layer.trainable for layer in _with_sublayers(entry.layers)]
+        for member, folder in stores.items()
         for entry in member.objects
     }
-    return {"frozen": [path for path, member in stores.items() if member.is_frozen], "trainable_layers": flags}
+    frozen = [folder[:-1] for member, folder in stores.items() if member.is_frozen]
+    return {"frozen": frozen, "trainable_layers": flags}
 
 
 def apply(store: Store, described: dict[str, Any]) -> None:
@@ -144,11 +149,11 @@ class _Frozen(Plugin):
     def layer_called(self, call: Call, layer: Any) -> None:
         def suspend() -> None:
             if undo := keras_layers.suspend_training(layer):
-                call.at_end(undo, first=True)
+                call.at_end(Phase.UNHOOK, undo)
 
         # A layer that is frozen while it builds makes variables that can never be trained.
         if call.store is self._store() and (undo := keras_hosts.when_built(layer, suspend)):
-            call.at_end(undo)
+            call.at_end(Phase.UNHOOK, undo)
 
     def succeeded(self, call: Call) -> None:
         if call.store is self._store():
@@ -194,7 +199,7 @@ class _Pending(Plugin):
 def freeze_for(call: Call) -> None:
     """Freezes a template whose call has begun."""
     set_trainable(call.store, False)
-    call.attach(call.store.part(_Frozen))
+    call.attach(call.store.part(_Frozen, call.store))
 
 
 def _heed_flag(call: Call, layer: Any) -> None:
@@ -231,7 +236,7 @@ class _TrainedWeights:
 class _GraphKey:
     """What a graph of the template depends on, besides its arguments."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self) -> None:
         self._changes_seen = -1
         self._fixed: Hashable = None
         self._layers: list[weakref.ref[Any]] = []  # Those from outside whose statistics stop when they are frozen.
@@ -243,9 +248,7 @@ class _GraphKey:
     def of(self, store: Store) -> Hashable:
         if self._changes_seen != Store.changes:
             self._changes_seen = Store.changes
-            self._fixed = tuple(
-                (m.number, m.is_frozen, m.revision) for m in store.family() if m.is_frozen or m.revision
-            )
+            self._fixed = tuple((m.number, m.is_frozen, m.revision) for m in store.tree() if m.is_frozen or m.revision)
         if not self._layers:
             return self._fixed
         return self._fixed, *[getattr(layer(), "trainable", None) for layer in self._layers]

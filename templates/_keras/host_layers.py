@@ -24,7 +24,7 @@ def host_of(call: Call) -> Any:
 class Hosted:
     """What a template's hosts have of it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self) -> None:
         self.has_host = False  # Whether one has called it.
         self.hosts_own: set[VariableEntry] = set()  # Variables that a host's own sublayers keep and save.
         self._is_frozen_inline = False  # Whether a host has frozen it that its parent makes anew on each call.
@@ -37,12 +37,6 @@ class Hosted:
         elif host.trainable and is_inline and self._is_frozen_inline:
             freezing.set_trainable(call.store, True)
         self._is_frozen_inline = is_inline and not host.trainable
-
-    def note_host(self) -> None:
-        self.has_host = True
-
-    def note_hosts_own(self, entries: set[VariableEntry]) -> None:
-        self.hosts_own |= entries
 
 
 class _Wrapped:
@@ -84,7 +78,7 @@ class _Hosting(Plugin):
         if host is None and call.is_first and keras_layers.is_layer(call.instance):
             host = call.instance
         if host is not None:
-            call.store.part(Hosted).note_host()
+            call.store.part(Hosted).has_host = True
             lend(host, template)
 
 
@@ -114,7 +108,7 @@ class _Link:
         named = self.store.named()
         if new := {path: entry for path, entry in named.items() if entry not in self._is_lent}:
             own = set(map(id, keras_layers.variables_of(self._host(), without=keras_hosts.LiveWeights)))
-            self.store.part(Hosted).note_hosts_own({entry for entry in new.values() if id(entry.value) in own})
+            self.store.part(Hosted).hosts_own |= {entry for entry in new.values() if id(entry.value) in own}
             self._is_lent |= {e: id(e.value) not in own and self._can_lend(path, e) for path, e in new.items()}
         return {path: entry for path, entry in named.items() if self._is_lent[entry]}
 

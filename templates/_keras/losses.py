@@ -19,8 +19,8 @@ from .host_layers import host_of
 class LatestLosses(Plugin):
     """The terms of each thread's latest call. Once there have been any, it has every call gather them."""
 
-    def __init__(self, store: Store) -> None:
-        self._name, self._thread = store.name, threading.local()
+    def __init__(self, name: str) -> None:
+        self._name, self._thread = name, threading.local()
 
     def start(self, call: Call) -> None:
         call.part(_Gathering)
@@ -77,7 +77,7 @@ class _Gathering(Plugin):
                     losses[:] = [loss for loss in losses if id(loss) in known]
         self._layers, self._terms = {}, tuple(found.values())
         if found or call.store.plugins:
-            call.store.part(LatestLosses).replace(call.store, self._terms)
+            call.store.part(LatestLosses, call.store.name).replace(call.store, self._terms)
         if is_kept:
             self._terms = ()
         if self._terms and call.parent and not call.is_threads_first:
@@ -99,15 +99,19 @@ KERAS_PLUGINS.append(_Gathering)
 def keeping_latest(store: Store) -> Iterator[None]:
     """Around a trace that is thrown away: the losses of the latest real call stay readable."""
     with contextlib.ExitStack() as stack:
-        for member in store.family():
+        for member in store.tree():
             with contextlib.suppress(TemplateError):
-                stack.callback(member.part(LatestLosses).replace, member, tuple(member.part(LatestLosses).terms()))
+                stack.callback(
+                    member.part(LatestLosses, member.name).replace,
+                    member,
+                    tuple(member.part(LatestLosses, member.name).terms()),
+                )
         yield
 
 
 def replace_latest(store: Store, terms: tuple[Any, ...]) -> None:
     """Puts the values that a compiled graph returned in place of its symbolic terms."""
-    store.part(LatestLosses).replace(store, terms)
+    store.part(LatestLosses, store.name).replace(store, terms)
     if running.call and running.call.store is store:
         running.call.part(_Gathering).add(terms)
 

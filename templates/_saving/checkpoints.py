@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .. import _older_files
 from .._compat.keras import keras_layers
 from .._compat.tf import tf_checkpoints, tf_graphs
 from .._errors import listing, refusal
@@ -18,7 +19,7 @@ from .._state.paths import is_seed
 from .._state.store import ChildEntry, Store
 from .._state.waiting import Offer, Waiting
 from .origins import origin_check
-from .uncalled_heads import never_saved, refuse_to_lose
+from .uncalled_heads import refuse_to_lose
 from .vocabularies import vocabularies_of
 
 _IDLE = "#idle"  # Starts the name of an empty node that lists the children which were only being carried along.
@@ -76,7 +77,7 @@ class Node(tf_checkpoints.Node):
         self._store.waiting.add(_NamedRestore(self._store, restore), "", self._store.built)
 
     def restoring(self, saved: tf_checkpoints.SavedNode) -> None:
-        self._store.use_former_paths(set(saved.names).__contains__)
+        _older_files.use_saved_paths(self._store, set(saved.names).__contains__)
         restore = _Restore(self._store, saved)
         if self._store.built:
             restore.first_call_ends(self._store.waiting)
@@ -117,7 +118,7 @@ class _Restore(Offer):
     def optional(self, paths: Iterable[str]) -> set[str]:
         """Those that the checkpoint lacks, and may."""
         seeds = {path for path in paths if is_seed(path) and path not in self._names}
-        return seeds | never_saved(self._store.members.copy(), self._names)
+        return seeds | _older_files.never_saved(self._store.members.copy(), self._names)
 
     def idle_children(self, ours: dict[str, Any]) -> dict[str, Any]:
         """What a later call may still ask for, such as a head that has not been called since the restore."""
@@ -163,7 +164,10 @@ class _Restore(Offer):
         self.has_refused = True  # Until the checks have passed.
         if self._origins and self._checks_origins:
             origin_check.check(self._store, self._origins, "{!r}, prefix={!r}".format(*self._saved.address()))
-        children, retired = self._store.part(Node).children(), self._names.intersection(self._store.retired)
+        children, retired = (
+            self._store.part(Node, self._store).children(),
+            self._names.intersection(self._store.retired),
+        )
         ours, saved = (
             [path for path in paths if not (is_seed(path) or path.startswith("#"))]
             for paths in ([*children.keys() - self.optional(children), *retired], self._saved.names)
@@ -179,7 +183,7 @@ class _Restore(Offer):
     def members_final(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             has_more = isinstance(entry, ObjectEntry) and self._saved.moment_of(f"{entry.path}/vocabulary_0")
-            vocabularies = self._store.part(Node).vocabularies(entry) if has_more else {}
+            vocabularies = self._store.part(Node, self._store).vocabularies(entry) if has_more else {}
             for path, trackable in (_trackables(entry) | vocabularies).items():
                 try:
                     _binding.depth += 1
@@ -188,7 +192,7 @@ class _Restore(Offer):
                     _binding.depth -= 1
 
     def member_dropped(self, entry: Entry) -> None:
-        for path in _trackables(entry) | self._store.part(Node).vocabularies(entry):
+        for path in _trackables(entry) | self._store.part(Node, self._store).vocabularies(entry):
             self._saved.unbind(path, is_gone=not (isinstance(entry, ChildEntry) and entry.template()))
 
 
@@ -218,8 +222,8 @@ class _NamedRestore(Offer):
         return earlier.has_refused or is_covered
 
     def member_added(self, entry: Entry, folder: str) -> None:
-        family = child.family() if isinstance(entry, ChildEntry) and (child := entry.store()) else []
-        under = [found for store in family for found in store.part(Node).children().values()]
+        family = child.tree() if isinstance(entry, ChildEntry) and (child := entry.store()) else {}
+        under = [found for store in family for found in store.part(Node, store).children().values()]
         for trackable in [*_trackables(entry).values(), *under]:
             self._restore.restore(trackable)
 
@@ -230,7 +234,7 @@ def _misfit(store: Store, path: str, problem: str) -> Exception:
 
 def _trackables(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, ChildEntry):
-        return {entry.path: entry.template() or child.part(Node)} if (child := entry.store()) else {}
+        return {entry.path: entry.template() or child.part(Node, child)} if (child := entry.store()) else {}
     assert isinstance(entry, (VariableEntry, ObjectEntry))
     value = entry.value
     if isinstance(value, tf.compat.v1.train.Optimizer) and value.get_slot_names():
@@ -240,6 +244,5 @@ def _trackables(entry: Entry) -> dict[str, Any]:
     ):
         return {entry.path: value}
     # Its variables have paths of their own. That leaves what it holds besides: lookup tables.
-    parts = owned_by(value).everything()
-    resources = [part for part in parts if issubclass(type(part), tf.saved_model.experimental.TrackableResource)]
+    resources = owned_by(value).instances_of(tf.saved_model.experimental.TrackableResource)
     return {f"{entry.path}/resource_{index}": resource for index, resource in enumerate(resources)}

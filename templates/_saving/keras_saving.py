@@ -3,8 +3,6 @@
 import functools
 import json
 import urllib.parse
-import uuid
-import weakref
 from typing import Any
 
 import numpy as np
@@ -14,24 +12,23 @@ from .._compat.keras import keras_files, keras_layers
 from .._errors import TemplateError, refusal
 from .._keras import freezing
 from .._keras.host_layers import Hosted
-from .._state.entries import Entry, ObjectEntry
-from .._state.store import ChildEntry, Store
-from .._state.waiting import Offer
+from .._state.entries import Entry
+from .._state.store import Store
 from .load.loading import load
+from .load.sources import from_mapping, under
 from .origins import origin_check
+from .tokens import object_of, token_of
 from .uncalled_heads import refuse_to_lose
-from .vocabularies import contents_in, tables_of, vocabularies_of
+from .vocabularies import contents_in, tables_and_vocabularies
 
 _ORIGINS = "#origins"  # No percent-encoded path has a "#".
 _CONTENTS = "#contents:"
 _STRINGS = "#strings:"
-# `Bidirectional` and `clone_model` copy through a configuration, which may then refer to the template itself.
-_unregistered: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-_PROCESS = uuid.uuid4().hex
+_SPEC = "#spec:"
 
 
 def save_variables(store: Store, file: Any) -> None:
-    for member in store.family():
+    for member in store.tree():
         refuse_to_lose(member, "file")
     for path, entry in store.named().items():
         if entry not in store.part(Hosted).hosts_own:
@@ -41,7 +38,7 @@ def save_variables(store: Store, file: Any) -> None:
                 file[_STRINGS + key] = np.frombuffer(tf.io.serialize_tensor(entry.value).numpy(), np.uint8)
             else:
                 file[key] = entry.value.numpy()
-    for name, state in contents_in(store, _contents_of).items():
+    for name, state in contents_in(store, tables_and_vocabularies).items():
         file[_CONTENTS + urllib.parse.quote(name, safe="")] = np.frombuffer(
             tf.compat.as_bytes(state.serialize()), np.uint8
         )
@@ -63,10 +60,11 @@ def load_variables(template: Any, file: Any) -> None:
     }
     if (saved or contents) and not store.part(Hosted).has_host:
         keras_files.finish_building_loaded_model()
-    if saved or store.built:
-        load(store, saved, "", strict=True, is_optional=_is_kept_outside, saved_origins=found)
-    if contents:
-        _Contents(contents).wait_in(store, "", set())
+    if saved or contents or store.built:
+        source = from_mapping(store.name, saved, lambda _: True)
+        source.contents, source.origins_in = contents, lambda folder: under(folder, found)
+        source.code = "<the template of the model, as the code that saved it loads it>"
+        load(store, source, "", strict=True, is_optional=_is_kept_outside)
 
 
 class Revived:
@@ -86,42 +84,6 @@ def _is_kept_outside(entry: Entry) -> bool:
     return entry.keeper is not None
 
 
-def _contents_of(entry: ObjectEntry) -> dict[str, Any]:
-    return {**vocabularies_of(entry), **tables_of(entry)}
-
-
-class _Contents(Offer):
-    """Vocabularies and tables from a Keras file, which wait for their objects as values do for their variables."""
-
-    def __init__(self, contents: dict[str, bytes]) -> None:
-        self._contents = contents
-        self._filled: weakref.WeakSet[Entry] = weakref.WeakSet()
-
-    def moment_of(self, path: str) -> int | None:
-        return None
-
-    def replaces(self, earlier: Offer, is_same_folder: bool, is_built: bool) -> bool:
-        return isinstance(earlier, _Contents)
-
-    def member_added(self, entry: Entry, folder: str) -> None:
-        if isinstance(entry, ChildEntry) and (child := entry.store()):
-            self.wait_in(child, entry.folder_under(folder), set())
-        elif isinstance(entry, ObjectEntry) and entry not in self._filled:
-            self._filled.add(entry)
-            for name, state in _contents_of(entry).items():
-                if folder + name in self._contents:
-                    state.deserialize(self._contents[folder + name])
-
-    def wait_in(self, store: Store, folder: str, visited: set[Store]) -> None:
-        visited.add(store)
-        store.waiting.add(self, folder, store.built)
-        for entry in store.objects:
-            self.member_added(entry, folder)
-        for child, listed in store.live_children():
-            if child not in visited:
-                self.wait_in(child, listed.folder_under(folder), visited)
-
-
 def config_of(template: Any) -> dict[str, Any]:
     function, bound = template.func, {}
     if type(function) is functools.partial and not function.args:
@@ -132,8 +94,8 @@ def config_of(template: Any) -> dict[str, Any]:
     except TemplateError:
         if keras_files.is_saving():
             raise
-        _unregistered[token := f"{_PROCESS}-{id(template)}"] = template
-        return {"name": store.name, "copy_of": token, **freezing.describe(store)}
+        # `Bidirectional` and `clone_model` copy through a configuration, which may then refer to the template itself.
+        return {"name": store.name, "copy_of": token_of(template), **freezing.describe(store)}
     return {
         "name": store.name,
         "function": described[0],
@@ -141,7 +103,7 @@ def config_of(template: Any) -> dict[str, Any]:
         "kwargs": bound,
         "allow_new": store.allow_new,
         "custom_getter": described[1],
-        "attributes": {name: getattr(template, name) for name in template._COPIED},
+        "attributes": {name: tf.nest.map_structure(_plain, getattr(template, name)) for name in template._COPIED},
     }
 
 
@@ -153,7 +115,7 @@ def from_config(cls: Any, config: dict[str, Any]) -> Any:
 
 
 def _copy_of(config: dict[str, Any]) -> Any:
-    if (original := _unregistered.get(config["copy_of"])) is None:
+    if (original := object_of(config["copy_of"])) is None:
         raise refusal(
             config["name"],
             "this configuration is of a function that was not registered, and works only while its template exists. "
@@ -171,8 +133,18 @@ def _from_registered(cls: Any, config: dict[str, Any]) -> Any:
         allow_new=config["allow_new"],
         custom_getter=config["custom_getter"] and _find(name, config["custom_getter"]),
     )
-    vars(made).update(config["attributes"])
+    vars(made).update(tf.nest.map_structure(_from_plain, config["attributes"]))
     return made
+
+
+def _plain(value: Any) -> Any:
+    """A spec of an input signature as text, which all of Keras's formats can hold."""
+    return _SPEC + keras_files.encode_spec(value) if isinstance(value, tf.TypeSpec) else value
+
+
+def _from_plain(value: Any) -> Any:
+    is_spec = isinstance(value, str) and value.startswith(_SPEC)
+    return keras_files.decode_spec(value.removeprefix(_SPEC)) if is_spec else value
 
 
 def _describe(template_name: str, function: Any) -> Any:

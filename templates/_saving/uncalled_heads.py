@@ -1,23 +1,10 @@
 """Keeps a save or a copy from losing values that still wait for a call, such as those of a head that is not in use."""
 
-import re
-from collections.abc import Container, Mapping
-
 from .._errors import listing, refusal
 from .._frames.heap_walk import Reach
-from .._state.entries import Entry, VariableEntry
+from .._numbering import without_numbers
 from .._state.paths import is_seed
 from .._state.store import HasStore, Store
-from .origins.addresses import OwnTemplate
-
-
-def never_saved(entries: Mapping[str, Entry], saved: Container[str]) -> set[str]:
-    """The paths of the weights that a `once` object came with, if a source has none of them, as older files do."""
-    came = {
-        path: entry.came_with for path, entry in entries.items() if isinstance(entry, VariableEntry) and entry.came_with
-    }
-    known = {once for path, once in came.items() if path in saved}
-    return {path for path, once in came.items() if once not in known}
 
 
 def idle_paths(store: Store, is_carried: bool = False) -> list[str]:
@@ -27,9 +14,8 @@ def idle_paths(store: Store, is_carried: bool = False) -> list[str]:
     if not paths or store.allow_new:
         return paths
     # Without `allow_new`, only a child that has not been called yet can bring new weights.
-    reached = Reach([store.part(OwnTemplate).template()]).everything()
-    names = {item._store.name for item in reached if issubclass(type(item), HasStore)}
-    return [path for path in paths if names.intersection(re.sub(r"_\d+(?=/|$)", "", path).split("/") + path.split("/"))]
+    names = {item._store.name for item in Reach([store.template()]).instances_of(HasStore)}
+    return [path for path in paths if names.intersection(without_numbers(path).split("/") + path.split("/"))]
 
 
 def refuse_to_lose(store: Store, result: str, is_carried: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._engine.first_values.op_watch import is_in_a_live_graph
+from .._engine.ownership.unseen_children import is_in_a_live_graph
 from .._errors import TemplateError
 from .._frames.heap_walk import owned_by
 from .._state.entries import ObjectEntry
@@ -68,12 +68,8 @@ def vocabularies_of(entry: ObjectEntry) -> dict[str, Vocabulary]:
 
 def contents_in(store: Store, of: Callable[[ObjectEntry], dict[str, Any]]) -> dict[str, Any]:
     """What `of` finds in the `once` objects of a template and its children, by path."""
-    found, folders = {}, {store: ""}
-    for member in store.family():
-        found.update({folders[member] + name: item for entry in member.objects for name, item in of(entry).items()})
-        for child, entry in member.live_children():
-            folders.setdefault(child, entry.folder_under(folders[member]))
-    return found
+    objects = ((folder, entry) for member, folder in store.tree().items() for entry in member.objects)
+    return {folder + name: item for folder, entry in objects for name, item in of(entry).items()}
 
 
 def vocabularies_in(store: Store) -> dict[str, str]:
@@ -90,3 +86,7 @@ def tables_of(entry: ObjectEntry) -> dict[str, Table]:
 
 def _is_lookup_layer(item: object) -> bool:
     return any(base.__name__ == "IndexLookup" for base in type(item).__mro__)
+
+
+def tables_and_vocabularies(entry: ObjectEntry) -> dict[str, Vocabulary | Table]:
+    return {**vocabularies_of(entry), **tables_of(entry)}

@@ -1,10 +1,9 @@
 """What a template records of each thing that it makes, and the keys that it finds them by."""
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -53,6 +52,16 @@ def spec_of(value: Any) -> Spec:
     return Spec(value.shape, tf.as_dtype(value.dtype).base_dtype)
 
 
+class Check:
+    """What one rule remembers of an entry, in order to look at later requests for it."""
+
+    def asked_again(self, request: Any, entry: Any, initial_value: Any) -> None:
+        """May refuse the request."""
+
+
+C = TypeVar("C", bound=Check)
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Entry:
     """Something that a template has made or called."""
@@ -64,21 +73,18 @@ class Entry:
     keeper: Callable[[], Any] | None = None  # Gives that outside object.
     pinned: tuple[Any, ...] = ()  # Objects whose ids are in its key, and must not go to others.
     traced_in: weakref.WeakSet[Any] | None = None  # Inner `tf.function`s whose graphs hold it.
-    holding: Any = None  # Where the function has put it, until that is known to be no cache.
+    checks: tuple[Check, ...] = ()
 
-    def set_holding(self, holding: Any) -> None:
-        self.holding = holding
+    def check_of(self, cls: type[C]) -> C | None:
+        return next((check for check in self.checks if isinstance(check, cls)), None)
+
+    def drop_check(self, check: Check) -> None:
+        self.checks = tuple(other for other in self.checks if other is not check)
 
     def note_traced_in(self, function: Any) -> None:
         if self.traced_in is None:
             self.traced_in = weakref.WeakSet()
         self.traced_in.add(function)
-
-    def set_path(self, path: str) -> None:
-        self.path = path
-
-    def end_making(self) -> None:
-        self.making_call = None
 
     def set_kept(self, is_kept: bool, keeper: object = None, pinned: tuple[Any, ...] = ()) -> None:
         self.is_kept, self.pinned = is_kept, pinned
@@ -94,16 +100,13 @@ class ObjectEntry(Entry):
     layers: Sequence[Any] = ()  # The Keras layers that it is, or is a list or dict of.
     variable_ids: Sequence[int] = ()  # Their variables, as they were last seen.
 
-    def set_layers(self, layers: Sequence[Any], variable_ids: list[int]) -> None:
-        self.layers, self.variable_ids = layers, variable_ids
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class VariableEntry(Entry):
     """A variable."""
 
-    value: Any = None  # None until it has been created.
-    asked: Any = None  # A request that has been checked. Repeats of it need no further check.
+    value: tf.Variable = None  # None until it has been created.
+    asked: tuple[Any, ...] | None = None  # A request that has been checked. Repeats of it need no further check.
     is_local: bool = False  # Whether it is in TF1's collection of local variables.
     regularizer: Callable[[Any], Any] | None = None
     weight: Weight | None = None  # What its Keras layer says of it. An inline layer's lasts until the call ends.
@@ -114,10 +117,6 @@ class VariableEntry(Entry):
     came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
-    suspect: Any = None  # What tells whether it is meant to be a temporary.
-    shapes: list[Any] | None = None  # The shapes and sizes that its callable initial value referred to.
-    first_rate: Hashable = None  # For an inline optimizer's learning rate: a digest of the one that it was given.
-    writes: Any = None  # What watches the writes to it.
     restored_at: int | None = None  # When the `load` or restore that gave it a value was asked for.
 
     @property
@@ -129,9 +128,6 @@ class VariableEntry(Entry):
             settings = settings._replace(trainable=True)
         return settings.frozen() if self.is_frozen else settings
 
-    def take_place_of(self, replaced: "VariableEntry") -> None:
-        self.path, self.former_path = replaced.path, self.path
-
     def set_frozen(self, is_frozen: bool) -> None:
         self.is_frozen, self.freezings = is_frozen, self.freezings + 1
         if self.weight and self.is_kept and self.value.trainable:
@@ -141,36 +137,13 @@ class VariableEntry(Entry):
         self.value, self.is_local = variable, tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (collections or ())
         tf_variables.prepare_for_tracking(variable)
 
-    def remember(self, asked: Any) -> None:
-        self.asked = asked
-
-    def set_regularizer(self, regularizer: Callable[[Any], Any]) -> None:
-        self.regularizer = regularizer
-
-    def set_suspect(self, suspect: Any) -> None:
-        self.suspect = suspect
-
-    def set_shapes(self, shapes: list[Any]) -> None:
-        self.shapes = shapes
-
-    def set_first_rate(self, digest: Hashable) -> None:
-        self.first_rate = digest
-
-    def set_writes(self, writes: Any) -> None:
-        self.writes = writes
-
-    @functools.cached_property
-    def is_scalar(self) -> bool:
-        return self.value.shape.rank == 0
-
-    def lend_to(self, weight: Weight) -> Callable[[], None]:
-        """Called as a layer gets the variable. Returns what must be done at the end of the call."""
+    def lend_to(self, weight: Weight) -> None:
+        """Called as a layer gets the variable. `follow` comes at the end of that call."""
         if self.is_trained is None:
             self.is_trained = self.making_call is None and self.value.trainable
         self.weight = weight
         if not self.value.trainable and weight.settings().trainable:  # An earlier call had the layer frozen.
             tf_variables.amend_variable(self.value, True, self.value.constraint)
-        return functools.partial(self.follow, weight)
 
     def follow(self, weight: Weight) -> None:
         """Takes over what Keras decided about the variable after it was created."""

@@ -2,13 +2,11 @@
 
 import collections
 import itertools
-import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from .._errors import listing, refusal
-
-_NUMBERED = re.compile(r"(.+)_\d+")
+from .._numbering import base_of, numbered, with_folders
 
 
 class Paths:
@@ -21,19 +19,15 @@ class Paths:
         self.numbered: set[str] = set()  # Paths that get "_1", "_2"... by order of arrival.
 
     def take(self, path: str) -> str:
-        self._taken.update(_with_folders(path))
+        self._taken.update(with_folders(path))
         return path
 
     def next_free(self, base: str) -> str:
         for number in itertools.count(self._next_number.get(base, 0)):
-            path = f"{base}_{number}" if number else base
-            if path not in self._taken:
+            if (path := numbered(base, number)) not in self._taken:
                 self._next_number[base] = number
                 break
         return path
-
-    def note_numbered(self, *bases: str) -> None:
-        self.numbered.update(bases)
 
     def take_numbered(self, base: str) -> str:
         self.numbered.add(base)
@@ -61,7 +55,7 @@ class Paths:
         self._next_number.clear()
 
     def keep_only(self, paths: Iterable[str]) -> None:
-        self._taken = {folder for path in paths for folder in _with_folders(path)}
+        self._taken = {folder for path in paths for folder in with_folders(path)}
         self._next_number.clear()
         for owner, folder in self._folders.copy().items():
             if folder[:-1] not in self._taken:
@@ -85,23 +79,12 @@ class Paths:
 
     def _families(self, paths: Iterable[str]) -> dict[str, set[str]]:
         families = collections.defaultdict(set)
-        for folder in {folder for path in paths for folder in _with_folders(path)}:
-            match = _NUMBERED.fullmatch(folder)
-            if folder in self.numbered:
-                families[folder].add(folder)
-            elif match and match[1] in self.numbered:
-                families[match[1]].add(folder)
+        for folder in {folder for path in paths for folder in with_folders(path)}:
+            if (base := folder if folder in self.numbered else base_of(folder)) in self.numbered:
+                families[base].add(folder)
         return families
-
-
-def _with_folders(path: str) -> Iterator[str]:
-    return itertools.accumulate(path.split("/"), "{}/{}".format)
 
 
 def is_seed(path: str) -> bool:
     """Whether a path is that of Keras's random state. It is no parameter, and a file may have it or lack it."""
     return path.rpartition("/")[2].startswith("seed_generator_state")
-
-
-def numbered(base: str, number: int) -> str:
-    return f"{base}_{number}" if number else base

@@ -65,6 +65,7 @@ class Store(Opaque):
         self.name, self.allow_new, self.custom_getter, self.unique_name = name, allow_new, custom_getter, unique_name
         self.number = next(_numbers)  # In order of creation.
         self.graph: tf.Graph | None = None  # The v1 graph that has the variables; None if they are eager.
+        self.template: Callable[[], HasStore | None] = lambda: None  # A weak reference to the latest that had it.
         self.is_inner = False  # Whether a parent makes the template anew on each call, and hands it this store.
         self.is_frozen = False  # The opposite of `Template.trainable`.
         self.lock = threading.RLock()  # Held while something is made, never for a whole call.
@@ -79,16 +80,13 @@ class Store(Opaque):
         self.members: dict[str, Entry] = {}  # What the template lists, by path.
         self.children: dict[int, ChildEntry] = {}  # The members that are templates, by the id of their store.
         self.objects: list[ObjectEntry] = []  # What `once` keeps.
-        self._catch_up: _CatchUp | None = None  # Lists the weights that those layers now have.
+        self.refresh: _CatchUp | None = None  # Lists the weights that those layers now have.
         self.revision = 0  # How often they have changed weights.
         self.retired: list[str] = []  # Paths under which an older checkpoint has weights that they gave up.
         # For each inner `tf.function`: the sites and turns of its first trace, and the call's counts then.
         self._functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # What shows a skipped turn: how many variables go by count at a place, or how long a loop's list was.
         self.skippable: dict[Place, int] = {}
-        self._weight_keys: dict[Hashable, Key] = {}  # The keys of weights, by where their layers were constructed.
-        self._constructed: dict[Key, Hashable] = {}  # The same, the other way round.
-        self._copied: dict[Key, Key] = {}  # For a copy: where the original constructed the layer of each weight.
         self.scope_numbers: dict[Key, int] = {}  # The number of each scope that has a `default_name`.
 
         self.paths = Paths()  # The paths in use.
@@ -97,9 +95,9 @@ class Store(Opaque):
         self.plugins: tuple[Any, ...] = ()  # The features that take part in every call.
         self._parts: dict[Any, Any] = {}  # The features' own state.
 
-    def part(self, cls: Callable[[Store], T]) -> T:
-        """A feature's state for this template: the one instance of `cls`, made on first use."""
-        return self._parts[cls] if cls in self._parts else self._parts.setdefault(cls, cls(self))
+    def part(self, cls: Callable[..., T], *arguments: Any) -> T:
+        """A feature's state for this template: the one instance of `cls`, made from `arguments` on first use."""
+        return self._parts[cls] if cls in self._parts else self._parts.setdefault(cls, cls(*arguments))
 
     def attach(self, plugin: object) -> None:
         self.plugins = tuple(dict.fromkeys([*self.plugins, plugin]))
@@ -117,12 +115,6 @@ class Store(Opaque):
     def set_scope(self, scope: ScopeBase, names: Names) -> None:
         self.scope, self.names, self.graph = scope, names, names.graph
 
-    def set_options(self, allow_new: bool, custom_getter: Any) -> None:
-        self.allow_new, self.custom_getter = allow_new, custom_getter
-
-    def mark_inner(self) -> None:
-        self.is_inner = True
-
     def set_frozen(self, is_frozen: bool) -> None:
         self.catch_up()
         self.is_frozen = is_frozen
@@ -131,13 +123,10 @@ class Store(Opaque):
             if isinstance(entry, VariableEntry):
                 entry.set_frozen(is_frozen)
 
-    def catch_up_with(self, catch_up: _CatchUp) -> None:
-        self._catch_up = catch_up
-
     def catch_up(self) -> None:
         """Comes before each listing, since nothing tells us when a layer changes its weights outside a call."""
-        if self._catch_up:
-            self._catch_up(self, self.objects)
+        if self.refresh:
+            self.refresh(self, self.objects)
 
     def revise(self, given_up: list[VariableEntry]) -> None:
         """Notes that a `once` layer has other weights now."""
@@ -146,42 +135,8 @@ class Store(Opaque):
         if given_up:
             self.discard(given_up.__contains__)
 
-    def use_former_paths(self, is_saved: Callable[[str], bool]) -> None:
-        """Gives each variable its former path, if a source has it under that."""
-        for path, entry in self.members.copy().items():
-            if not isinstance(entry, VariableEntry) or not entry.former_path or entry.former_path in self.members:
-                continue
-            if is_saved(entry.former_path):
-                entry.set_path(self.paths.take(entry.former_path))
-                self.members = {other.path: other for other in self.members.values()}
-                self.note_retired([path] if entry.is_kept else [])
-
-    def note_retired(self, paths: list[str]) -> None:
-        self.retired += map(self.paths.take, paths)
-
     def first_trace_of(self, function: Any, sites: list[str], turns: list[Any]) -> tuple[Any, Any, dict[Hashable, int]]:
         return self._functions.setdefault(function, (sites, turns, {}))
-
-    def key_of_weight(self, construction: Hashable, key: Key) -> Key:
-        """The key that a weight had when its layer was first constructed there. `key` may be another layer's."""
-        if (known := self._weight_keys.get(construction)) is None or known not in self.by_place:
-            is_anothers = self._copied.get(key) not in (None, _innermost(construction))
-            if (is_anothers or self._constructed.get(key, construction) != construction) and key in self.by_place:
-                key = key._replace(place=key.place._replace(turns=(*key.place.turns, construction)))
-            self._weight_keys.pop(self._constructed.get(key), None)
-            self._weight_keys[construction], self._constructed[key] = key, construction
-            return key
-        return known
-
-    def construction_of(self, key: Key) -> Key | None:
-        """Where the innermost unnamed layer of a weight was constructed, if that is known."""
-        return _innermost(construction) if (construction := self._constructed.get(key)) else self._copied.get(key)
-
-    def note_copied_construction(self, key: Key, made_at: Key) -> None:
-        self._copied[key] = made_at
-
-    def remember_scope_numbers(self, numbers: dict[Key, int]) -> None:
-        self.scope_numbers.update(numbers)
 
     def note_skippable(self, place: Place, passes: int) -> None:
         self.skippable[place] = max(passes, self.skippable.get(place, 0))
@@ -243,35 +198,14 @@ class Store(Opaque):
                 visited.add(id(child))
                 yield from child.variables(entry.folder_under(prefix), visited)
 
-    def family(self) -> list[Store]:
-        """This store and those of all templates under it."""
-        stores, seen = [self], {self}
-        for store in stores:
-            stores += (new := [child for child, _ in store.live_children() if child not in seen])
-            seen.update(new)
-        return stores
-
-    def descendants(self) -> dict[str, Store]:
-        """The stores of the templates under this one, by the folder that their variables are listed in."""
-        found: dict[str, Store] = {}
-        seen = {self}
-
-        def visit(store: Store, prefix: str) -> None:
-            for child, entry in store.live_children():
-                if child not in seen:
-                    seen.add(child)
-                    found.setdefault(prefix + entry.path, child)
-                    visit(child, entry.folder_under(prefix))
-
-        visit(self, "")
+    def tree(self, folder: str = "", found: dict[Store, str] | None = None) -> dict[Store, str]:
+        """This store and those of all templates under it, each with the folder that its variables are listed in."""
+        found = {} if found is None else found
+        found[self] = folder
+        for child, entry in self.live_children():
+            if child not in found:
+                child.tree(entry.folder_under(folder), found)
         return found
-
-    def retired_paths(self) -> set[str]:
-        """Those of this template and of all under it."""
-        below = [
-            f"{folder}/{path}".lstrip("/") for folder, child in self.descendants().items() for path in child.retired
-        ]
-        return {*self.retired, *below}
 
     def named(self) -> dict[str, VariableEntry]:
         """The variables by path. After a failed first call there are none."""
@@ -283,17 +217,11 @@ class Store(Opaque):
             named[path] = entry
         return named
 
-    def begin_first_call(self, call: object) -> None:
-        self.first_calls.add(call)
-
-    def end_first_call(self, call: object) -> None:
-        self.first_calls.discard(call)
-
     def commit(self, is_held: Callable[[Any], bool] = lambda _: False) -> None:
         """Makes the template built, unless saved values do not fit. Lists what a failed call left, if it is held."""
         for entry in self.left_over:
             if is_held(entry.value):
-                entry.set_path(self.take_path(entry.path))
+                entry.path = self.take_path(entry.path)
                 self.add(entry)
         self.left_over = []
         for offer, _ in self.waiting.offers:
@@ -342,8 +270,3 @@ def _forget_child(parent: weakref.ref[Store], key: int, _: object) -> None:
     if (store := parent()) and (entry := store.children.pop(key, None)):
         store.members.pop(entry.path, None)
         store.paths.release(entry.path)
-
-
-def _innermost(construction: Any) -> Key:
-    *place, passes = construction[0][-1]
-    return Key(Place(*place), passes)

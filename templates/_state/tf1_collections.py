@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._compat.tf import tf_graphs
 from .._compat.tf1 import v1_stores
+from .._numbering import numbered
 
 _Additions = dict[int, list[tuple[list[Any], Any]]]
 _GLOBAL_STEP, _TRAINABLE = tf.compat.v1.GraphKeys.GLOBAL_STEP, tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES
@@ -32,7 +33,7 @@ class Names:
     def free_scope(self, base: str, is_open: Callable[[str], Any], may_share: bool) -> str:
         """`base`, numbered if a scope of that name is open, or if another template has it and may not share it."""
         number = 0 if may_share else self._next_numbers.get(base, 0)
-        while is_open(name := f"{base}_{number}" if number else base) or (not may_share and name in self._scopes):
+        while is_open(name := numbered(base, number)) or (not may_share and name in self._scopes):
             number += 1
         if not may_share:
             self._next_numbers[base] = number

@@ -12,6 +12,7 @@ from .._compat.keras import tensor_weights
 from .._compat.roles import Role
 from .._engine.call import Call, Plugin
 from .._engine.checks import repeated_by
+from .._engine.first_values.writes import Writes
 from .._errors import listing, refusal
 from .._frames.heap_walk import Reach
 from .._frames.stack import follow
@@ -70,7 +71,7 @@ class Replacements:
             )
         self.mapping, self._entries = dict(mapping), {path: named[path] for path in mapping}
         self._values = {id(e.value): _checked(store, path, e, mapping[path]) for path, e in self._entries.items()}
-        unseen = (child for member in store.family() for child, entry in member.live_children() if entry.is_unseen)
+        unseen = (child for member in store.tree() for child, entry in member.live_children() if entry.is_unseen)
         for _, entry in (pair for child in unseen for pair in child.variables()):
             if id(entry.value) in self._values:
                 raise _cannot_replace(store, entry.path, entry)
@@ -92,7 +93,7 @@ class Replacements:
 def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:
     if entry.is_kept or entry.part_of or _is_traced_in(entry):
         raise _cannot_replace(store, path, entry)
-    if entry.writes and entry.writes.has_starting_value:
+    if (writes := entry.check_of(Writes)) and writes.has_starting_value:
         raise refusal(
             store.name,
             f"with_values cannot replace {path!r} (from {entry.where}): each call assigns it a starting value. "

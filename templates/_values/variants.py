@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from .._compat.tf.tf_tracing import unconverted
+from .._copies.stand_ins import meant
 from .._engine.run import run
 from .._errors import refusal
 from .._inspect import outputs
 from .._inspect.output_graphs import call_in_a_graph
-from .._inspect.recorder import Recorder, Several
+from .._inspect.recorder import Recorder
 from .._keras.keras_inputs import has_keras_input
 from .values import Replacements
 
@@ -28,10 +29,12 @@ class WithValues(Generic[P, R]):
         unconverted(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        _check_no_keras_input("with_values", self._template, args, kwargs)
-        inputs, named = self._template._without_graphs(args, kwargs)
+        if (template := meant(self._template)) is not self._template:
+            return WithValues[P, R](template, self._replacements.mapping)(*args, **kwargs)
+        _check_no_keras_input("with_values", template, args, kwargs)
+        inputs, named = template._without_graphs(args, kwargs)
         with self._replacements.for_one_call() as plugin:
-            return run(self._template, self._template.func, inputs, named, plugin)
+            return run(template, template.func, inputs, named, plugin)
 
     def with_outputs(self, *patterns: str) -> WithOutputs[P, R]:
         """A function that uses these values, and returns `(result, outputs)`."""
@@ -48,14 +51,16 @@ class WithOutputs(Generic[P, R]):
         unconverted(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, outputs.Outputs]:
-        template, recorder = self._template, Recorder()
+        template, recorder = meant(self._template), Recorder()
+        if template is not self._template:
+            replacements = self._replacements and Replacements(template, self._replacements.mapping)
+            return WithOutputs[P, R](template, self._patterns, replacements)(*args, **kwargs)
         _check_no_keras_input("with_outputs", template, args, kwargs)
         if not self._replacements and (returned := call_in_a_graph(template, self._patterns, args, kwargs)):
             return returned
         inputs, named = template._without_graphs(args, kwargs)
         with self._replacements.for_one_call() if self._replacements else contextlib.nullcontext(None) as values:
-            plugin = Several(values, recorder) if values else recorder
-            result = run(template, template.func, inputs, named, plugin)
+            result = run(template, template.func, inputs, named, *filter(None, [values]), recorder)
         return result, outputs.pick(recorder.root, self._patterns)
 
     def with_values(self, mapping: Mapping[str, Any]) -> WithOutputs[P, R]:

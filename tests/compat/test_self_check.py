@@ -9,16 +9,16 @@ import sys
 import types
 
 import numpy as np
+import probes
 import pytest
 import tensorflow as tf
 from support import KERAS_3, TF_VERSION, keras, python, v1
 
 from templates import TemplateError, _self_check, template
-from templates._compat import versions
+from templates._compat import upstream_names, versions
 from templates._compat.roles import Role
-from templates._compat.tf import tf_tracing
+from templates._compat.tf import tf_graphs, tf_tracing
 from templates._frames import sites
-from templates._self_check import probes
 
 KERAS_2 = not KERAS_3
 HAS_FILES = "Keras's files" in probes.PROBES
@@ -115,10 +115,12 @@ def rename(monkeypatch, kind, modules, old):
 
 @pytest.fixture
 def use(monkeypatch):
-    """Makes TensorFlow seem newer. Gives a function that chooses the probes for a new check."""
+    """Makes TensorFlow seem newer. Gives a function that chooses the programs for a new check."""
+    if TF_VERSION < (2, 16):
+        pytest.skip("TensorFlow before 2.16 has other module names, and cannot meet an untested Keras")
     monkeypatch.setattr(tf, "__version__", "2.99.0")
     monkeypatch.setattr(_self_check, "check", _self_check.Check())
-    return lambda table: monkeypatch.setattr(probes, "PROBES", table)
+    return lambda table: monkeypatch.setattr(_self_check, "PROGRAMS", table)
 
 
 def first_call():
@@ -128,32 +130,60 @@ def first_call():
 @pytest.mark.parametrize(
     "kind, modules, old, name", [pytest.param(*row[:4], id=f"{row[1]}-{row[2]}") for row in BREAKAGES if row[4]]
 )
-def test_each_breakage_is_reported(use, monkeypatch, kind, modules, old, name):
-    use({name: probes.PROBES[name]})
-    first_call()  # The probe passes until the name is changed.
-    monkeypatch.setattr(_self_check, "check", _self_check.Check())
+def test_each_name_matters(monkeypatch, kind, modules, old, name):
+    assert passes(name)
     if old == "__autograph_generated_file":
         monkeypatch.setattr(tf_tracing.autograph._TRANSPILER._cache, "_cache", {})  # So that it converts again.
     rename(monkeypatch, kind, modules, old)
+    assert not passes(name, may_raise=True)
+
+
+def passes(name, may_raise=False):
+    """A broken hook may leave state behind, so a probe has a thread and a graph of its own."""
+
+    def run():
+        with tf.Graph().as_default(), tf_graphs.eager_mode():
+            return probes.PROBES[name]()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        future = pool.submit(run)
+    return not (may_raise and future.exception()) and future.result()
+
+
+@pytest.mark.parametrize("name", sorted(probes.PROBES.keys() - {row[3] for row in BREAKAGES if row[4]}))
+def test_the_other_probes(name):
+    assert passes(name)
+
+
+@pytest.mark.parametrize("kind, modules, old", [row[:3] for row in BREAKAGES if row[4]], ids=str)
+def test_a_changed_name_is_reported(use, monkeypatch, kind, modules, old):
+    use({})
+    read, ends = upstream_names.code_of, tuple(f".{end}" for end in modules.split())
+    rows = [row for row in upstream_names.NEEDED if old in row[1]]
+    monkeypatch.setattr(upstream_names, "NEEDED", rows)
+    assert not upstream_names.missing()
+    monkeypatch.setattr(
+        upstream_names, "code_of", lambda m: renamed(read(m), kind, old) if m.__name__.endswith(ends) else read(m)
+    )
     newest = ".".join(map(str, versions.NEWEST_TESTED["TensorFlow"]))
     for _ in range(2):
         with pytest.raises(TemplateError) as caught:
             first_call()
-        assert all(part in str(caught.value) for part in ("TensorFlow 2.99.0", name, f"newest tested is {newest}"))
+        assert all(part in str(caught.value) for part in ("TensorFlow 2.99.0", old, f"newest tested is {newest}"))
 
 
 def test_every_role_is_broken():
     assert {row[0] for row in BREAKAGES} >= set(Role)
 
 
-def test_a_probe_that_raises_is_reported_with_its_error(use):
+def test_a_program_that_raises_is_reported_with_its_error(use):
     use({"first": lambda: 1 / 0, "second": lambda: True, "third": lambda: False})
     with pytest.raises(TemplateError, match=r"failed for first; third\.") as caught:
         first_call()
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
-def test_tested_versions_run_no_probe(use, monkeypatch):
+def test_tested_versions_run_no_check(use, monkeypatch):
     use({"never": lambda: False})
     monkeypatch.setattr(versions, "NEWEST_TESTED", {"TensorFlow": (2, 99), "Keras": (99, 0)})
     assert float(first_call()) == 3
@@ -167,7 +197,7 @@ def test_threads_wait_for_one_check(use):
     assert runs == [True] and all(isinstance(error, TemplateError) for error in errors)
 
 
-def test_all_probes_pass_wherever_the_first_call_is(use):
+def test_the_check_passes_wherever_the_first_call_is(use):
     """All of these contexts at once, since a whole check takes seconds."""
     policy, results = keras.mixed_precision.global_policy(), []
     layer = probes.Host(lambda x: results.append(first_call()) or x)
@@ -218,15 +248,16 @@ except ImportError as error:
 store._LazyEvalTensor = lazy
 import templates
 with tf.Graph().as_default():
-    bases = type(tf.keras.Sequential()).__mro__
+    bases = type(tf.keras.layers.Dense(1)).__mro__
 y = templates.template("model")(lambda: templates.get_variable("w", initializer=2.0) + 1.0)()
-assert tf.keras.Sequential.__mro__ == bases and not tf.executing_eagerly()
+assert tf.keras.layers.Dense.__mro__ == bases and not tf.executing_eagerly()
 with tf.compat.v1.Session() as session:
     session.run(tf.compat.v1.global_variables_initializer())
     print(session.run(y), [variable.name for variable in tf.compat.v1.global_variables()])
 """
 
 
+@pytest.mark.skipif(TF_VERSION < (2, 16), reason="TensorFlow before 2.16 has other module names")
 def test_a_moved_name_fails_the_import_and_the_check_passes_without_eager_execution():
     """Each needs a new process, and they share one."""
     error, result = python("-c", IN_TF1).splitlines()[-2:]

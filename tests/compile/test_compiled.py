@@ -272,9 +272,7 @@ def test_a_stream_of_new_kinds_is_bounded_and_old_kinds_keep_their_graphs(make, 
     inputs = {size: make(size) for size in range(1, 6)}
     for size in [*inputs] * 2:
         assert_close(model(inputs[size]), [2 * size, size > 3])
-    assert caplog.text.count("call build(tf.TensorSpec(") == 1
-    model.build(tf.TensorSpec([None]))
-    assert_close(model(tf.ones(9)), [18, False])
+    assert caplog.text.count("give it input_signature=") == 1
 
 
 def test_a_graph_for_each_value_of_a_calling_layers_training():

@@ -123,7 +123,8 @@ def recomputed(call, variables):
 )
 @pytest.mark.parametrize("spec", [X, tf.TensorSpec([None, 2])], ids=["fixed", "open"])
 def test_gradients_are_those_of_tf_function(function, uses, spec):
-    ours, plain = template(compile=True)(function), template(function)
+    ours = template(compile=True, input_signature=[tf.TensorSpec(spec.shape)])(function)
+    plain = template(function)
     ours.build(spec), plain.build(spec)
     theirs = tf.function(lambda x: plain(x), input_signature=[tf.TensorSpec(spec.shape)])
     for use in uses * 2:

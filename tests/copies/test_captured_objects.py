@@ -30,10 +30,10 @@ def assert_apart(first, second, mode=lambda f: f):
     assert float(mode(second)()) == expected
     assert first.variables and list(first.named_variables) == list(second.named_variables)
     for variable in first.variables:
-        variable.assign(5.0)
+        variable.assign(tf.fill(variable.shape, 5.0))
     assert float(mode(second)()) == expected != float(mode(first)())
     for variable in second.variables:
-        variable.assign(5.0)
+        variable.assign(tf.fill(variable.shape, 5.0))
     assert float(mode(second)()) == float(mode(first)())
 
 
@@ -285,3 +285,56 @@ def test_a_copy_trains_its_own_child(duplicate, mode):
     step.build()
     twin = duplicate(step)
     assert [float(mode(twin)()) for _ in range(3)] == [1, 2, 3] and float(child()) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda base: base, lambda base: [keras.Sequential([base])]], ids=["itself", "inside"])
+@pytest.mark.parametrize("order", ["built", "original first", "twin first"])
+def test_a_pretrained_model_that_once_keeps_is_not_shared_unasked(wrap, order):
+    base = keras.Sequential([keras.Input([2]), keras.layers.Dense(1, kernel_initializer="ones")])
+    net = template(lambda: tf.nest.flatten(once(lambda: wrap(base), "base"))[0](X)[0, 0])
+    if order == "built":
+        net()
+        assert_apart(net, copy.deepcopy(net))
+    twins = [] if order == "built" else [copy.deepcopy(net), net.clone(share=False)]
+    if order == "original first":
+        net()
+    for twin in [*twins, lambda: net.clone()()]:
+        with pytest.raises(TemplateError, match=r"would share.*inside the factory"):
+            twin()
+    assert float(net.clone(share=True)()) == float(net())
+
+
+BASE = keras.layers.Dense(1)
+
+
+def on_the_base():
+    return once(lambda: BASE, "base")(X)
+
+
+def test_an_early_pickle_in_the_same_process_does_not_share_it_either():
+    with pytest.raises(TemplateError, match="would share"):
+        pickle.loads(pickle.dumps(template(on_the_base)))()
+
+
+@both_ways
+@both_modes
+def test_in_a_twin_every_use_of_a_child_means_its_own(duplicate, mode):
+    child, target = template("child")(one), template("target")(one)
+    child()
+    doubled = child.with_values({"w": 2.0})
+
+    @template
+    def net(freeze=False):
+        child(), target()
+        if freeze:
+            child.trainable = False
+        target.load(child)
+        shifted = child.with_values({path: w + 1 for path, w in child.named_variables.items()})
+        return shifted() + 10 * child.with_outputs()()[0] + 100 * doubled() + 1000 * target()
+
+    assert float(net()) == 1212
+    twin = duplicate(net)
+    twin()
+    twin.named_variables["child/w"].assign(3.0)
+    assert (float(mode(twin)(freeze=True)), float(net())) == (3234, 1212)
+    assert child.trainable and not twin.children["child"].trainable

@@ -129,3 +129,26 @@ def test_a_deep_copy_with_a_keras_model_as_a_bound_argument():
     expected, twin = model(X), copy.deepcopy(model)
     model.variables[1].assign_add([1.0, 1.0])
     assert_close(twin(X), expected)
+
+
+def with_a_head(x):
+    return once(lambda: keras.layers.Dense(1, dtype="mixed_bfloat16"), "head")(x)
+
+
+@both_ways
+def test_mixed_precision(duplicate):
+    model = template(with_a_head)
+    model(X)
+    twin = duplicate(model)
+    assert_independent(model, twin, lambda model: tf.cast(model(X), tf.float32))
+    with tf.GradientTape() as tape:
+        y = twin(X)
+    assert all(gradient is not None for gradient in tape.gradient(y, twin.trainable_variables))
+
+
+@both_ways
+def test_a_template_that_was_built_under_a_strategy(duplicate):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = template(every_kind)
+        model(X)
+    assert_independent(model, duplicate(model))

@@ -13,6 +13,7 @@ import sonnet as snt
 import tensorflow as tf
 from stored_models import PATHS, X, every_kind
 from support import assert_close, both_modes, eagerly, is_ours, v1
+from tensorflow.python.framework import op_callbacks
 
 from templates import TemplateError, get_variable, make_template, once, template
 
@@ -156,3 +157,19 @@ def test_memory_is_flat(options):
         assert held_after(1000) - warm < 12_000  # Less than one object for each call.
     finally:
         tracemalloc.stop()
+
+
+def test_a_dropped_template_leaves_no_kernel_for_its_names():
+    """TensorFlow keeps a kernel for each name that a variable's handle is made with."""
+    names, see = (
+        [],
+        lambda kind, _, attributes, *more, **named: names.append(attributes) if "VarHandle" in str(kind) else None,
+    )
+    models = [template("leaking", compile=True)(lambda: v1.get_variable("w", [2])) for _ in range(2)]
+    op_callbacks.add_op_callback(see)
+    try:
+        models[0](), models[1]()
+    finally:
+        op_callbacks.remove_op_callback(see)
+    assert len(names) == 2 and names[0] == names[1]
+    assert [model.variables[0].name for model in models] == [f"{model.variable_scope_name}w:0" for model in models]

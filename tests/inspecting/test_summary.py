@@ -144,3 +144,9 @@ def test_names_in_the_tree_stay_text():
     summary = model.summary(tf.ones(1))
     assert rows(summary)[1][:3] == ("  <i>\\n\\x1b[0m", "exposed", "<u>: float32 (1,)")
     assert "&lt;i&gt;" in summary._repr_html_() and not re.search("<[iu]>", summary._repr_html_())
+
+
+def test_random_seeds_are_no_parameters():
+    model = template("model")(lambda x: keras.layers.Dropout(0.5)(keras.layers.Dense(2)(x), training=True))
+    x = tf.ones([1, 3])
+    assert all("8 parameters" in text for text in (model.summary(x), model.summary(), repr(model)))

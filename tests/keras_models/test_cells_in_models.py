@@ -139,3 +139,8 @@ def test_a_wrong_default_output_size(use):
     with pytest.raises(TemplateError, match="Pass output_size=2 to wrap_cell"):
         use(wrap_cell(narrow, state_size=4))
     assert tuple(use(wrap_cell(narrow, state_size=4, output_size=2))) == (2, 2)
+
+
+def test_a_cell_on_inputs():
+    unrolled, x, h = cell(), keras.Input([3]), keras.Input([4])
+    assert keras.Model([x, h], unrolled(x, unrolled(x, h)[1])[0]).count_params() == 28

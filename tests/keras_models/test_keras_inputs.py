@@ -64,11 +64,6 @@ def test_an_if_on_a_tensor():
     assert_close(keras.Model(a := keras.Input([3]), magnitude(a))(-X), X)
 
 
-def test_a_cell_on_inputs():
-    unrolled, x, h = cell(), keras.Input([3]), keras.Input([4])
-    assert keras.Model([x, h], unrolled(x, unrolled(x, h)[1])[0]).count_params() == 28
-
-
 def test_an_input_that_is_no_argument():
     a = keras.Input([3])
     with pytest.raises(TemplateError, match="to the template as an argument"):

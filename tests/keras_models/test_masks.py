@@ -1,12 +1,14 @@
 """Keras masks through `as_layer` and compiled templates. The oracle is plain Keras."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras_support import fitted, layers
-from support import assert_close, keras
+from support import assert_close, both_modes, keras
 
-from templates import as_layer, template
+from templates import TemplateError, as_layer, template
 
 
 class Doubling(layers.Layer):
@@ -73,8 +75,32 @@ def test_a_compiled_layer_passes_masks_in_every_mode(is_inside, is_functional):
 
 
 @pytest.mark.parametrize("batch", [None, 3])
-def test_a_mask_goes_with_scores_that_are_reshaped_to_a_fixed_length(batch):
+@pytest.mark.parametrize("told, expected", [(True, [0.5, 0.5, 0]), (False, [1 / 3] * 3), (None, None)])
+def test_a_function_that_works_for_one_length_only(batch, told, expected):
     scores = as_layer(template("scores")(lambda h, mask=None: tf.reshape(tf.reduce_sum(h, -1), [-1, 3])))
-    inputs = keras.Input([3], batch_size=batch, dtype="int32")
-    model = keras.Sequential([inputs, layers.Embedding(4, 5, mask_zero=True), scores, layers.Softmax()])
-    assert_close(model(np.int32([[1, 1, 0]] * 3)), np.float32([[0.5, 0.5, 0]] * 3))
+    if told is not None:
+        scores.supports_masking = told
+    embed = layers.Embedding(4, 5, mask_zero=True, embeddings_initializer="ones")
+    with pytest.raises(TemplateError, match="supports_masking") if told is None else contextlib.nullcontext():
+        model = keras.Sequential([keras.Input([3], batch_size=batch, dtype="int32"), embed, scores, layers.Softmax()])
+        assert_close(model(np.int32([[1, 1, 0]] * 3)), np.float32([expected] * 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+def test_an_output_whose_second_size_equals_the_length_by_chance(options):
+    def slots(h, mask=None):
+        return tf.reduce_sum(h, 1, keepdims=True) * tf.constant([[[1.0], [2.0], [6.0]]])
+
+    embed = layers.Embedding(2, 1, mask_zero=True, embeddings_initializer="ones")
+    model = keras.Sequential([embed, as_layer(template(**options)(slots)), layers.GlobalAveragePooling1D()])
+    assert_close(model(np.int32([[1, 0, 0]])), 9)
+
+
+@both_modes
+@pytest.mark.parametrize("options", [{"compile": True}, {"jit_compile": True}])
+def test_masks_pass_into_and_out_of_a_graph(mode, options):
+    table = keras.initializers.Constant([[0], [2], [4]])
+    embed = template(**options)(lambda ids: layers.Embedding(3, 1, mask_zero=True, embeddings_initializer=table)(ids))
+    average = template(**options)(lambda h: layers.GlobalAveragePooling1D()(h))
+    both = mode(lambda ids: [average(embed(ids)) for _ in range(3)])
+    assert_close([both(tf.constant([[1, 2, 0, 0]])), both(tf.constant([[1, 0, 0, 0]]))], [3] * 3 + [2] * 3)

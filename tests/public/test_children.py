@@ -68,3 +68,11 @@ def test_children_that_close_over_a_loops_variable(mode):
 
     mode(model)(1.0)
     assert [float(child(1.0)) for child in model.children.values()] == [2, 3]
+
+
+def test_a_child_with_a_dict_among_its_keywords():
+    def configured(x, config):
+        return tf.cast(scale(x, config["by"]["first"]), config["dtype"])
+
+    model = template(lambda x: make_template("child", configured, config={"by": {"first": 3.0}, "dtype": tf.int32})(x))
+    assert_close([model(1.0), model.children["child"](2.0)], [3, 6])

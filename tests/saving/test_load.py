@@ -360,7 +360,7 @@ def test_a_child_that_makes_more_when_it_is_called_again(mode, name):
     expected = saved()
     model.load(saved.named_variables)
     assert_close(mode(model)(), expected)
-    assert not any(store.waiting.offers for store in model._store.family())
+    assert not any(store.waiting.offers for store in model._store.tree())
 
 
 def test_a_child_that_is_listed_under_another_path_than_it_was_first_called_by():

@@ -15,5 +15,11 @@ def passed_down() -> tuple[Any, ...]:
     return tuple(part for pair in values if pair[1] is not None for part in pair)
 
 
-def has_mask(tensor: Any) -> bool:
-    return getattr(tensor, "_keras_mask", None) is not None
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask(tensor: Any, mask: Any) -> Any:
+    if mask is not None:
+        tensor._keras_mask = mask
+    return tensor

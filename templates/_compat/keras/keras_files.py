@@ -8,6 +8,8 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf.struct_pb2 import StructuredValue
+from tensorflow.python.saved_model import nested_structure_coder
 
 from ..libraries import KERAS_PACKAGES
 from .keras_hosts import is_in_sublayers
@@ -68,6 +70,14 @@ def finish_building_loaded_model() -> None:
     if getattr(optimizer, "built", False) or getattr(optimizer, "_built", False):
         model.compile_from_config(model.get_compile_config())
         loader.f_globals["_load_state"](model.optimizer, weights, assets, "optimizer", skip_mismatch, set(), *failures)
+
+
+def encode_spec(spec: tf.TypeSpec) -> str:
+    return nested_structure_coder.encode_structure(spec).SerializeToString().hex()
+
+
+def decode_spec(text: str) -> tf.TypeSpec:
+    return nested_structure_coder.decode_proto(StructuredValue.FromString(bytes.fromhex(text)))
 
 
 def is_saving() -> bool:

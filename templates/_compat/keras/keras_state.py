@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import inspect
-import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from types import FrameType
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import wrapt
 
+from ..._numbering import split_number
 from ..libraries import is_placeholder_class
 from ..tf import tf_graphs
 from .keras_layers import name_of
@@ -24,7 +24,6 @@ _KERAS_2_STATES = (
     "keras.src.engine.base_layer_utils",
     "keras.engine.base_layer_utils",
 )
-_AUTOMATIC_NAME = re.compile(r"((?:forward_|backward_)?(.+))_(\d+)")
 
 
 def label(owner: Any, counted: Container[int] | None = None) -> tuple[str, bool]:
@@ -35,11 +34,12 @@ def label(owner: Any, counted: Container[int] | None = None) -> tuple[str, bool]
     """
     name = name_of(owner)
     defaults = (type(owner).__name__.replace("_", "").lower(), "model")
-    match = _AUTOMATIC_NAME.fullmatch(name)
-    if not match or match[2].replace("_", "").lower() not in defaults:
+    base, number = split_number(name)
+    stem = base.removeprefix("forward_").removeprefix("backward_")  # The two layers of a `Bidirectional`.
+    if not number or stem.replace("_", "").lower() not in defaults:
         return name, name.replace("_", "").lower() not in defaults
-    is_chosen = counted is not None and match[1] == match[2] and id(name) not in counted and _is_watched()
-    return (name, True) if is_chosen else (match[1], False)
+    is_chosen = counted is not None and base == stem and id(name) not in counted and _is_watched()
+    return (name, True) if is_chosen else (base, False)
 
 
 def _is_watched() -> bool:

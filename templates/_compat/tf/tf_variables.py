@@ -57,11 +57,14 @@ def per_run_variable(value: tf.Tensor, name: str, trainable: bool) -> tf.Variabl
 
 
 def create_eagerly(default_creator: Creator, options: dict[str, Any]) -> tf.Variable:
-    """Names a variable after making it. TensorFlow builds a kernel for each new name, which is half the cost."""
-    if not options["name"] or context.context().scope_name:
-        return default_creator(**options)
-    variable = default_creator(**{**options, "name": "Variable"})
-    variable._handle_name = options["name"] + ":0"
+    """Names a variable after making it. For each new name TensorFlow builds a kernel, and keeps that for good."""
+    eager, name = context.context(), options.get("name") or "Variable"
+    scope, eager.scope_name = eager.scope_name, ""
+    try:
+        variable = default_creator(**{**options, "name": "Variable"})
+    finally:
+        eager.scope_name = scope
+    variable._handle_name = f"{name[:-1] if name.endswith('/') else scope + name}:0"
     return variable
 
 

@@ -116,6 +116,12 @@ class ScopeBase(variable_scope.VariableScope):
         self.given_getter, self.given_dtype = self._custom_getter, self._dtype
 
 
+def is_a_strategys(getter: Any) -> bool:
+    """Whether a custom getter is the one that `strategy.scope()` sets, or is that around a template's own."""
+    inner = (cell.cell_contents for cell in getattr(getter, "__closure__", None) or ())
+    return any(getattr(each, "__name__", "") == "distributed_getter" for each in (getter, *inner))
+
+
 def reuse_of(scope: Any) -> Any:
     return scope._reuse
 

@@ -131,4 +131,7 @@ def _constructor(options: dict[str, Any]) -> tf_graphs.Creator:
 
 def _construct(options: dict[str, Any], initial: Any) -> tf.Variable:
     with outside_traces():
-        return _constructor(options)(**{**options, "initial_value": initial})
+        options = {**options, "initial_value": initial}
+        if tf_graphs.executing_eagerly() and not tf_graphs.creators_of(tf_graphs.default_graph()):
+            return tf_variables.create_eagerly(_constructor(options), options)
+        return _constructor(options)(**options)

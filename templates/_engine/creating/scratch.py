@@ -22,13 +22,14 @@ class _Openers(list[FrameType]):
 
 @contextlib.contextmanager
 def scratching(call: Call, opener: FrameType) -> Iterator[None]:
-    openers, before = call.part(_Openers), call.switch_mode(Mode.SCRATCH)
+    openers, before = call.part(_Openers), call.mode
     openers.append(opener)
     try:
+        call.mode = Mode.SCRATCH
         yield
     finally:
         openers.pop()
-        call.switch_mode(before)
+        call.mode = before
 
 
 class _Fresh(dict[int, Any]):

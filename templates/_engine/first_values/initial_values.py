@@ -1,10 +1,9 @@
 """Notices when a later call would give a variable another initial value, because of its arguments (rule 1)."""
 
-import contextlib
 import functools
 import inspect
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -13,9 +12,14 @@ import tensorflow as tf
 
 from ..._compat.keras import keras_layers
 from ..._frames.dataflow import trace_back
+from ..._frames.heap_walk import captured_by
 from ..._frames.stack import follow
+from ..._state.entries import Check, Spec, VariableEntry
 from ..call import Call
+from ..checks import check_fits
 from ..creating import lifting
+from ..creating.creation import traced_shape_and_dtype
+from ..place.requests import Request
 from .op_watch import Origin, origin_of
 
 
@@ -116,14 +120,25 @@ def _digest(value: Any, depth: int) -> Hashable:
     return _digest(dict(vars(value)), 0) if depth and hasattr(value, "__dict__") and not callable(value) else id(value)
 
 
+class CallableShape(Check):
+    """A callable initial value does not run again, unless a shape or size that it refers to has changed."""
+
+    def __init__(self, entry: VariableEntry, initializer: Any) -> None:
+        self._is_scalar = entry.value.shape.rank == 0
+        self._shapes = shapes_behind(initializer, self._is_scalar)
+
+    def asked_again(self, request: Request, entry: VariableEntry, initializer: Any) -> None:
+        if self._shapes and self._shapes != (shapes := shapes_behind(initializer, self._is_scalar)):
+            wanted = Spec(*traced_shape_and_dtype(initializer, entry.value.dtype))
+            check_fits(request.call, entry, wanted, request.frame)
+            self._shapes = shapes
+
+
 def shapes_behind(initializer: Any, is_scalar: bool, depth: int = 2) -> list[Any]:
     """The shapes and sizes that a callable initial value refers to. While they stay, so does its own shape."""
     if type(initializer) is FunctionType:
-        code, namespace = initializer.__code__, initializer.__globals__
-        values = list(_contents(initializer.__closure__)) if initializer.__closure__ else []
-        values += [namespace[name] for name in code.co_names if name in namespace and namespace[name] is not tf]
-        values += initializer.__defaults__ or ()
-        names = code.co_names
+        values = [*captured_by(initializer).values(), *(initializer.__defaults__ or ())]
+        names = initializer.__code__.co_names
     elif isinstance(initializer, functools.partial):
         values, names = [*initializer.args, *initializer.keywords.values()], ()
     else:
@@ -140,13 +155,7 @@ def shapes_behind(initializer: Any, is_scalar: bool, depth: int = 2) -> list[Any
             found += shapes_behind(value, is_scalar, depth - 1) if depth else ()
         elif isinstance(value, dict) and len(value) < 33 and len(values) < 99:
             values += value.values()
-        elif len(values) < 99:
+        elif len(values) < 99 and value is not tf:
             attributes = getattr(value, "__dict__", {})
             values += [attributes[name] for name in names if name in attributes and not callable(attributes[name])]
     return found
-
-
-def _contents(closure: Any) -> Iterator[Any]:
-    for cell in closure:
-        with contextlib.suppress(ValueError):  # The name has not been bound yet.
-            yield cell.cell_contents

@@ -2,8 +2,6 @@
 behind the creators' back, and a child in a function that has been traced already. Later calls are not watched."""
 
 import enum
-import functools
-import re
 import sys
 import weakref
 from typing import Any
@@ -15,9 +13,9 @@ from ..._errors import PACKAGE
 from ..._frames.heap_walk import Reach
 from ..._frames.stack import follow
 from ..._state.store import HasStore
-from ..call import Call, Mode, Plugin, running
+from ..call import Call, Mode, Phase, Plugin, running
 from ..creating import lifting
-from ..ownership.children import list_unseen
+from ..ownership.unseen_children import list_from_graphs
 
 _MARK = "templates_origin"  # The attribute in which an eager tensor has the watches of whose arguments it is made.
 _RANDOM, _STATE = "random", "state"
@@ -31,25 +29,6 @@ class Origin(enum.Flag):
     ARGUMENTS = enum.auto()  # The values of the call's tensors or variables, and not just their shapes.
     RANDOM = enum.auto()
     STATE = enum.auto()  # The value of a variable.
-
-
-# For each graph: the templates that were called in it, other than through another template.
-_called_in: weakref.WeakKeyDictionary[tf.Graph, list[weakref.ref[HasStore]]] = weakref.WeakKeyDictionary()
-
-
-def note_traced(template: HasStore, call: Call) -> None:
-    for graph in tf_graphs.enclosing_graphs()[:-1]:
-        if call.parent and graph is call.parent.graph:
-            break
-        called = _called_in.setdefault(graph, [])
-        if (reference := weakref.ref(template)) not in called:
-            called.append(reference)
-
-
-def is_in_a_live_graph(handle: tf.Tensor) -> bool:
-    """Whether a traced call of a template uses a resource. Graphs that only found out shapes do not count."""
-    graphs = [graph for graph in list(_called_in) if not re.search("^build$|scratch_graph", graph.name)]
-    return any(captured is handle for graph in graphs for captured in graph.external_captures)
 
 
 def _is_state(value: Any) -> bool:
@@ -77,11 +56,14 @@ class Watch:
             self._arguments = frozenset(map(id, _arguments_of(call)))
         except (TypeError, RecursionError):  # `tf.nest` refuses a dict whose keys cannot be sorted, and a cycle.
             self._arguments = frozenset()
-        call.at_end(functools.partial(tf_ops.stop_watching, self._see), first=True)
+        call.at_end(Phase.UNHOOK, tf_ops.stop_watching, self._see)
         tf_ops.start_watching(self._see)
         if (graph := tf_graphs.default_graph()).building_function and not tf_graphs.executing_eagerly():
             version = graph.version
-            call.at_end(lambda: self._list_children(tf_ops.graphs_called_since(graph, version) if _called_in else []))
+            call.at_end(
+                Phase.SETTLE,
+                lambda: list_from_graphs(call, tf_ops.graphs_called_since(graph, version)),
+            )
 
     def has_made(self, value: Any) -> bool:
         return id(value) in self._arguments or self._token in getattr(value, _MARK, ())
@@ -112,18 +94,11 @@ class Watch:
                     setattr(output, _MARK, marks.union(getattr(output, _MARK, ())))
         if running.call is self._call:
             if graph is None and tf_ops.is_function_call(op_type):
-                self._list_children(tf_ops.graphs_being_called(sys._getframe(1)))
+                list_from_graphs(self._call, tf_ops.graphs_being_called(sys._getframe(1)))
             elif op_type == "VarHandleOp" and graph is self._call.store.graph:
                 self._check_variable(sys._getframe(1))
             elif graph is None and self._call.graph and op_type in lifting.STATE_READS:
                 lifting.check_read_is_in_order(self._call, inputs[0], sys._getframe(1))
-
-    def _list_children(self, graphs: list[tf.Graph]) -> None:
-        for reference in [reference for graph in graphs for reference in _called_in.get(graph, ())]:
-            if (child := reference()) is not None:
-                list_unseen(child, self._call)
-                if self._call.graph:
-                    note_traced(child, self._call)
 
     def _check_variable(self, frame: Any) -> None:
         call, outer, frames = self._call, frame, []
@@ -135,17 +110,15 @@ class Watch:
         selves = (each.f_locals.get("self") for each in frames)
         variable = next((found for found in selves if isinstance(found, tf.Variable)), None)
         if variable is not None and call.mode is Mode.RECORD:
-            may_be_kept = any(step.site.guards for step in follow(frame, call.frame).steps)
-            call.at_end(functools.partial(_refuse_unless_kept, call, variable, call.where(frame), may_be_kept))
-
-
-def _refuse_unless_kept(call: Call, variable: tf.Variable, where: str, may_be_kept: bool) -> None:
-    if not (may_be_kept and variable in Reach(call.roots)):
-        raise call.refuse(
-            f"the {type(variable).__name__} at {where} is made without TensorFlow's variable creators, as a copy or a "
-            "subclass of tf.Variable is, so it would be new on each call. Make it with once(lambda: ...) to keep it, "
-            "or under `with scratch():` for a fresh one."
-        )
+            problem = (
+                f"the {type(variable).__name__} at {call.where(frame)} is made without TensorFlow's variable creators, "
+                "as a copy or a subclass of tf.Variable is, so it would be new on each call. Make it with "
+                "once(lambda: ...) to keep it, or under `with scratch():` for a fresh one."
+            )
+            if any(step.site.guards for step in follow(frame, call.frame).steps):
+                call.refuse_unless_kept(variable, call.refuse(problem))
+            else:
+                call.refuse_at_end(problem)
 
 
 class KeepWatching(Plugin):
@@ -160,27 +133,15 @@ class KeepWatching(Plugin):
 
 
 def look_for_hidden_children(call: Call) -> None:
-    """At the end of a first call. It follows functions alone, and so stays out of the user's data."""
+    """At the end of a first call."""
 
-    def is_code(outer: Any, item: Any) -> bool:
-        return not issubclass(type(item), (HasStore, list, tuple, set)) and (callable(item) or _is_link(outer, item))
+    def stays_outside(_: Any, item: Any) -> bool:
+        return not issubclass(type(item), HasStore)
 
-    functions = [item for item in Reach(call.roots[:1], within=is_code).everything() if tf_ops.is_function(item)]
-    found = Reach([function.python_function for function in functions], within=is_code).everything()
-    listed = {id(entry.value) for _, entry in call.store.variables()}
-    templates = [item for item in found if issubclass(type(item), HasStore) and item._store is not call.store]
-    if hidden := [
-        t for t in templates if not t.built or any(id(e.value) not in listed for _, e in t._store.variables())
-    ]:
+    functions = filter(tf_ops.is_function, Reach(call.roots[:1], stays_outside).everything())
+    templates = Reach([function.python_function for function in functions], stays_outside).instances_of(HasStore)
+    if hidden := [each for each in templates if each._store not in call.store.tree()]:
         call.store.attach(KeepWatching(hidden))
-
-
-def _is_link(outer: Any, item: Any) -> bool:
-    """A closure's cell, a method's instance, or that instance's attributes."""
-    is_instance = getattr(type(outer), "__name__", "") == "method"
-    return (
-        type(item).__name__ == "cell" or is_instance or (type(item) is dict and getattr(outer, "__dict__", 0) is item)
-    )
 
 
 def origin_of(call: Call, value: Any) -> Origin:

@@ -1,12 +1,10 @@
 """Refuses variables that the program means to be fresh on each call, which a template would keep (rule 1)."""
 
-import functools
 from typing import Any
 
 from ..._compat.keras import keras_layers
 from ..._errors import TemplateError
-from ..._frames.heap_walk import Reach
-from ..._state.entries import VariableEntry
+from ..._state.entries import Check, VariableEntry
 from ..call import Call
 from ..place.requests import Request
 from .initial_values import FirstValue, digest_of_value
@@ -16,7 +14,7 @@ class Asked(dict[VariableEntry, Any]):
     """For one call: the suspects that it has asked for, each with the initial value that it gave."""
 
 
-class Suspect:
+class Suspect(Check):
     """A `tf.Variable(value)` in the user's code, which may turn out to be a temporary."""
 
     def __init__(self, request: Request, value: Any) -> None:
@@ -26,7 +24,7 @@ class Suspect:
         first = FirstValue(request.call, value, request.frame)
         self.first = first if first.is_from_tensors or first.may_be_from_arguments else None
         if first.is_from_tensors and not self.is_named and not self.may_be_kept:
-            raise refusal(request.call, request.what, request.call.where(request.frame), _FROM_ARGUMENTS)
+            raise _refusal(request.call, request.what, request.call.where(request.frame), _FROM_ARGUMENTS)
         if self.first:
             first.note_value(request.call, value)
 
@@ -46,7 +44,8 @@ class Suspect:
     def needs_watching(self) -> bool:
         return bool(self.first) or not self.is_named
 
-    def asked(self, call: Call, entry: VariableEntry, value: Any) -> None:
+    def asked_again(self, request: Request, entry: VariableEntry, value: Any) -> None:
+        call = request.call
         call.part(Asked)[entry] = value
         if self.first and not self.is_named and self._is_from_arguments(call, entry):
             self._refuse(call, entry, _FROM_ARGUMENTS)
@@ -63,21 +62,16 @@ class Suspect:
             self._refuse(call, entry, "is written by slice or scatter, which would leave earlier calls' values in it")
 
     def _refuse(self, call: Call, entry: VariableEntry, problem: str) -> None:
-        error = refusal(call, repr(entry.path or "Variable"), entry.where, problem, self.is_named)
+        error = _refusal(call, repr(entry.path or "Variable"), entry.where, problem, self.is_named)
         if not (self.may_be_kept and entry.making_call is call):
             raise error
-        call.at_end(functools.partial(_raise_unless_kept, call, entry.value, error))
+        call.refuse_unless_kept(entry.value, error)
 
 
 _FROM_ARGUMENTS = "starts from the call's arguments, so later calls would still get the first call's value"
 
 
-def _raise_unless_kept(call: Call, kept: Any, error: TemplateError) -> None:
-    if kept not in Reach(call.roots):
-        raise error
-
-
-def refusal(call: Call, what: str, where: str, problem: str, is_named: bool = False) -> TemplateError:
+def _refusal(call: Call, what: str, where: str, problem: str, is_named: bool = False) -> TemplateError:
     named = "" if is_named else '    v = tf.Variable(value, name="v")\n'
     return call.refuse(
         f"{what} at {where} {problem}. For a fresh variable on each call, write\n"
@@ -87,16 +81,19 @@ def refusal(call: Call, what: str, where: str, problem: str, is_named: bool = Fa
     )
 
 
-def check_learning_rate(request: Request, entry: VariableEntry, value: Any) -> None:
+class LearningRate(Check):
     """An optimizer that is made on each call keeps its first learning rate, since that is a variable."""
-    call = request.call
-    if entry.making_call is call:
-        entry.set_first_rate(digest_of_value(call, value))
-    elif entry.first_rate not in (None, digest_of_value(call, value)):
-        raise call.refuse(
-            f"the optimizer at {call.where(request.frame)} is given another learning rate than in the first call, and "
-            "would keep that one. Construct it with a fixed rate, and then write optimizer.learning_rate = rate."
-        )
+
+    def __init__(self, call: Call, value: Any) -> None:
+        self._digest = digest_of_value(call, value)
+
+    def asked_again(self, request: Request, entry: VariableEntry, value: Any) -> None:
+        call = request.call
+        if entry.making_call is not call and not callable(value) and digest_of_value(call, value) != self._digest:
+            raise call.refuse(
+                f"the optimizer at {call.where(request.frame)} is given another learning rate than in the first call, "
+                "and would keep that one. Construct it with a fixed rate, then write optimizer.learning_rate = rate."
+            )
 
 
 def check_not_a_metric(request: Request) -> None:
@@ -112,4 +109,4 @@ def check_not_a_metric(request: Request) -> None:
         )
         if not any(step.site.guards for step in request.stack.steps) or request.key in call.store.by_place:
             raise error
-        call.at_end(functools.partial(_raise_unless_kept, call, metric, error))
+        call.refuse_unless_kept(metric, error)

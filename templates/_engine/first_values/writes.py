@@ -20,11 +20,11 @@ from ..._frames import idioms
 from ..._frames.owners import all_methods, kind_of, owners_in
 from ..._frames.sites import Site
 from ..._frames.stack import Stack, follow
-from ..._state.entries import VariableEntry
+from ..._state.entries import Check, VariableEntry
 from ..call import Call, running
 from ..creating.creation import lift_or_refuse
 from .initial_values import FirstValue
-from .temporaries import Asked
+from .temporaries import Asked, Suspect
 
 _LOADING = {"set_weights", "load_weights", "load_own_variables", "adapt"}
 
@@ -46,10 +46,10 @@ class _Started(set[VariableEntry]):
 
 def watch_writes(entry: VariableEntry, has_owner: bool, made_in: set[Any] | None = None) -> None:
     """`has_owner` says whether an object may give it a starting value, and `made_in` which functions made it."""
-    entry.set_writes(_Writes(entry, has_owner, made_in))
+    entry.checks += (Writes(entry, has_owner, made_in),)
 
 
-class _Writes:
+class Writes(Check):
     """Hears of each write to one variable."""
 
     has_starting_value = False  # Whether an `assign` sets one on each call.
@@ -129,9 +129,10 @@ class _Writes:
 
 
 def _check_temporary(call: Call, entry: VariableEntry, is_partial: bool) -> None:
-    for asking in (call, *call.ancestors()) if entry.suspect else ():
-        if entry in asking.part(Asked):
-            entry.suspect.written(asking, entry, is_partial)
+    suspect = entry.check_of(Suspect)
+    for asking in (call, *call.ancestors()):
+        if suspect and entry in asking.part(Asked):
+            suspect.written(asking, entry, is_partial)
 
 
 def _may_be_set_up(entry: VariableEntry, stack: Stack) -> bool:

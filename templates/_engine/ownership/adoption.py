@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ... import _older_files
 from ..._compat.keras import keras_hosts, keras_layers, keras_state
 from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder
@@ -98,11 +99,12 @@ def without_replaced(
     replaced = [entry for entry in owned if id(entry.value) not in held and entry.value not in Reach([value])]
     for old in replaced:
         new = next((entry for entry in owned if entry.path == f"{old.path}_1"), None)
-        if new and new.path not in store.waiting:
+        if new:
             store.paths.release(new.path)
-            new.take_place_of(old)
+            new.path, new.former_path = old.path, new.path
+            _older_files.use_saved_path(store, new)
         else:
-            store.note_retired([old.path])
+            store.retired.append(old.path)
     return [pair for pair in made if pair[0] not in replaced]
 
 
@@ -113,8 +115,8 @@ def follow(store: Store, once: ObjectEntry, older: list[Any], made: set[int]) ->
         if not made.issuperset(_variable_ids([module])):
             adopt(store, module, f"{once.path}/", once)
     if layers:
-        once.set_layers(layers, _variable_ids(layers))
-        store.catch_up_with(catch_up_on)
+        once.layers, once.variable_ids = layers, _variable_ids(layers)
+        store.refresh = catch_up_on
 
 
 def catch_up_on(store: Store, objects: Sequence[ObjectEntry]) -> None:
@@ -126,7 +128,7 @@ def catch_up_on(store: Store, objects: Sequence[ObjectEntry]) -> None:
         listed = _listed(store)
         for once in changed:
             before, now = set(once.variable_ids), _variable_ids(once.layers)
-            once.set_layers(once.layers, now)
+            once.variable_ids = now
             replaced = [listed[key] for key in before.difference(now) if key in listed and listed[key].is_kept]
             if replaced or not all(key in before or key in listed for key in now):
                 store.revise(replaced)

@@ -16,16 +16,16 @@ from ..._frames import idioms, object_ages
 from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder, kind_of
 from ..._frames.sites import Site
-from ..._state.entries import Entry
+from ..._state.entries import Check, Entry
 from ..._state.store import Store
-from ..call import Call, Plugin
+from ..call import Call, Phase, Plugin
 from ..place.requests import Request
 
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _LRU_CACHE = type(functools.cache(len))
 
 
-class _Holding:
+class _Holding(Check):
     """Where the function keeps one thing that it made."""
 
     def __init__(self, target: Any, roots: list[Any], sites: list[Site]) -> None:
@@ -56,6 +56,29 @@ class _Holding:
             return item is not target and (is_known or is_new(item) or _is_dict_of(outer, item))
 
         return Reach(roots, within=is_near).references_to(target)
+
+    def asked_again(self, request: Request, entry: Any, initial_value: Any) -> None:
+        """For something that is asked for again, and that a cache may hold."""
+        call = request.call
+        is_racing = call.is_first and all(ancestor.store is not call.store for ancestor in call.ancestors())
+        if is_racing or object_ages.is_newer(entry, call):
+            return
+        if self.roots:
+            _locate([self])
+        old, new, roots = self.target(), _target(request, entry.value), _roots(request)
+        sites = [step.site for step in request.stack.steps]
+        if not self.way or (self.is_in_list and not self.fills_itself and any(map(idioms.keeps_a_log, sites))):
+            return entry.drop_check(self)
+        count = functools.partial(self.references, call, roots)
+        before = count(old) if old is not None else 0
+        is_elsewhere = all(id(root) != self.root for root in roots)
+        is_miss = (before or is_elsewhere) and any(map(idioms.is_cache_miss, sites))
+        if self.fills_itself or is_miss or (before and new is not old and count(new)):
+            raise _refusal(request, entry)
+        if before:
+            has_two = (lambda: count(old) > before) if new is old else (lambda: count(old) and count(new))
+            call.at_end(Phase.CHECK, _check_at_end, request, entry, has_two)
+        entry.drop_check(self)
 
 
 def _is_dict_of(outer: Any, item: Any) -> bool:
@@ -98,10 +121,10 @@ def watch(request: Request, entry: Entry, value: Any) -> None:
     outermost = [request.call, *request.call.ancestors()][-1]
     unlocated = outermost.part(_Unlocated)
     if not unlocated:
-        outermost.at_end(functools.partial(_locate, unlocated))
+        outermost.at_end(Phase.SETTLE, _locate, unlocated)
     holding = _Holding(_target(request, value), _roots(request), [step.site for step in request.stack.steps])
     unlocated.append(holding)
-    entry.set_holding(holding)
+    entry.checks = (holding, *entry.checks)
 
 
 def _locate(holdings: list[_Holding]) -> None:
@@ -116,7 +139,7 @@ def _locate(holdings: list[_Holding]) -> None:
 def cached_in(store: Store) -> Iterator[tuple[Entry, Any]]:
     """The variables whose function will not ask for them again, each with what its cache holds."""
     for _, entry in store.variables():
-        if (holding := entry.holding) and holding.is_a_cache and (target := holding.target()) is not None:
+        if (holding := entry.check_of(_Holding)) and holding.is_a_cache and (target := holding.target()) is not None:
             yield entry, target
 
 
@@ -126,32 +149,6 @@ def sharing_refusal(store: Store, entry: Entry, noun: str) -> TemplateError:
         f"a {noun} would share {entry.path!r}, which {entry.where} has put in a cache of the function's. "
         "In place of the cache, write once(lambda: ..., name=key).",
     )
-
-
-def check(request: Request, entry: Entry, value: Any) -> None:
-    """For something that is asked for again, and that a cache may hold."""
-    call, holding = request.call, entry.holding
-    is_racing = call.is_first and all(ancestor.store is not call.store for ancestor in call.ancestors())
-    # Another thread may have found by now that nothing holds it.
-    if holding is None or is_racing or object_ages.is_newer(entry, call):
-        return
-    if holding.roots:
-        _locate([holding])
-    old, new, roots = holding.target(), _target(request, value), _roots(request)
-    sites = [step.site for step in request.stack.steps]
-    if not holding.way or (holding.is_in_list and not holding.fills_itself and any(map(idioms.keeps_a_log, sites))):
-        return entry.set_holding(None)
-    count = functools.partial(holding.references, call, roots)
-    before = count(old) if old is not None else 0
-    is_elsewhere = holding.root not in map(id, roots)
-    is_miss = (before or is_elsewhere) and any(map(idioms.is_cache_miss, sites))
-    if holding.fills_itself or is_miss or (before and new is not old and count(new)):
-        raise _refusal(request, entry)
-    if before:
-        has_two = (lambda: count(old) > before) if new is old else (lambda: count(old) and count(new))
-        # After all else that is left for the end, which takes repeats out of a layer's own lists.
-        call.at_end(functools.partial(call.at_end, functools.partial(_check_at_end, request, entry, has_two)))
-    entry.set_holding(None)
 
 
 def _check_at_end(request: Request, entry: Entry, has_two_keys: Callable[[], Any]) -> None:

@@ -1,25 +1,19 @@
 """Enters what a request has made in the store, and settles who keeps it (rules 5, 6, 9)."""
 
-import functools
-import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from ... import _older_files
 from ..._compat.keras import keras_layers
 from ..._compat.roles import Role
-from ..._frames.heap_walk import Reach
-from ..._frames.owners import kind_of
 from ..._frames.stack import Mark
 from ..._state.entries import Entry, Key, VariableEntry
 from ..._state.store import Store
+from ..call import Phase
 from ..checks import check_new, loop_refusal
 from ..place.requests import Asker, Request
 from ..place.turns import is_in_tensor_loop
-
-
-class _Holdings(dict[int, Reach]):
-    """For the end of one call: what each outside object holds, by its id."""
 
 
 def find_again(request: Request) -> Any:
@@ -40,31 +34,11 @@ def new_entry(request: Request, trainable: bool) -> VariableEntry:
     is_listed = call.is_first or is_kept or not request.outside
     is_listed = is_listed or call.store.paths.next_free(_base_path(request, False)) in call.store.waiting
     path = path_for(request) if is_listed else ""
-    former = _other_path_of_slot(request, path)
-    if former and former in call.store.waiting and path not in call.store.waiting and former not in call.store.members:
-        path, former = call.store.paths.take(former), path
     folders = tuple(call.folder_of(label.owner) or "" for label in request.labels)
-    entry = VariableEntry(
-        where=where, path=path, former_path=former, folders=folders, is_kept=is_kept, making_call=call
-    )
-    call.at_end(entry.end_making)
+    entry = VariableEntry(where=where, path=path, folders=folders, is_kept=is_kept)
+    call.is_making(entry)
+    _older_files.use_saved_path(call.store, entry)
     return entry
-
-
-def _other_path_of_slot(request: Request, path: str) -> str:
-    """A slot is named after its variable, and so after the scope that the variable's template was first called in."""
-    store, name = request.call.store, request.name or ""
-    if not (path.endswith(name) and any(kind_of(owner) == "optimizer" for owner in request.owners)):
-        return ""
-    for child, _ in store.live_children():
-        if child.has_scope and not child.is_inner:
-            outer, whole = (re.sub(r"_\d+(?=/)", "", each.scope.prefix) for each in (store, child))
-            other = whole.removeprefix(outer) if whole.startswith(outer) else outer + whole
-            for slash in "/_":
-                before, found, after = f"/{name}".partition("/" + whole.replace("/", slash))
-                if found:
-                    return path.removesuffix(name) + f"{before}/{other.replace('/', slash)}{after}"[1:]
-    return ""
 
 
 def path_for(asker: Asker, folder: str | None = None) -> str:
@@ -85,7 +59,7 @@ def record(request: Request, entry: Entry, trainable: bool) -> None:
         request.call.store.add(entry)
     request.call.store.record(request.key, entry)
     if request.outside:
-        request.call.at_end(functools.partial(_settle, request, entry, trainable))
+        request.call.at_end(Phase.SETTLE, _settle, request, entry, trainable)
 
 
 def note_functions(entries: Iterable[Entry], marks: list[Mark]) -> None:
@@ -139,7 +113,7 @@ def _settle(request: Request, entry: Any, trainable: bool) -> None:
     call, store = request.call, request.call.store
     is_variable = isinstance(entry, VariableEntry)
     for owner in reversed(request.outside):
-        if entry.value in call.part(_Holdings).setdefault(id(owner), Reach([owner])):
+        if call.holds(owner, entry.value):
             return _leave_to(owner, request, entry)
     with store.lock:
         store.forget(request.key)
@@ -155,7 +129,7 @@ def _settle(request: Request, entry: Any, trainable: bool) -> None:
             store.discard(lambda other: other is entry)
             raise call.refuse(f"two threads made {request.what} at {entry.where} at once. Call it in one thread first.")
         if is_variable and not entry.path:
-            entry.set_path(path_for(request))
+            entry.path = path_for(request)
             store.add(entry)
 
 

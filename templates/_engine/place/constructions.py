@@ -4,7 +4,7 @@ Keras makes up a name as it constructs such a layer, which is our only sign of t
 their first call alone.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ..._compat.keras import keras_layers
 from ..._compat.roles import Role
 from ..._errors import TemplateError
 from ..._frames.stack import follow
-from ..._state.entries import Key
+from ..._state.entries import Key, Place
 from ..call import Call, Mode
 from ..pass_counts import Repetition
 from .turns import Turns, count_pass, is_in_tensor_loop
@@ -56,7 +56,7 @@ def key_for(call: Call, layers: Sequence[Any], weight: Hashable, key: Key, repet
     places = tuple((*made_at.place, made_at.passes) for _, made_at, *_ in constructions if isinstance(made_at, Key))
     # Named layers inside the last of those may look alike, as the two of a `Bidirectional` do while they are made.
     call.passes.so_far(inside := (id(constructions[-1].layer), weight), repetitions)
-    return call.store.key_of_weight((places, weight, call.passes.add(inside)), key)
+    return call.store.part(WeightKeys).key_of((places, weight, call.passes.add(inside)), key, call.store.by_place)
 
 
 def place_of(call: Call, layer: Any) -> Key | None:
@@ -69,3 +69,32 @@ def is_made_before_tensor_loops(call: Call, layer: Any) -> bool:
     """Whether a layer is known to be one object, however many turns call it."""
     construction = call.part(_Constructions).get(id(layer))
     return construction is not None and not construction.is_in_tensor_loop
+
+
+class WeightKeys:
+    """For one template: the keys of its layers' weights, by where those layers were constructed."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Hashable, Key] = {}
+        self._constructed: dict[Key, Hashable] = {}  # The same, the other way round.
+        self.copied: dict[Key, Key] = {}  # For a copy: where the original constructed the layer of each weight.
+
+    def key_of(self, construction: Hashable, key: Key, recorded: Container[Key]) -> Key:
+        """The key that a weight had when its layer was first constructed there. `key` may be another layer's."""
+        if (known := self._keys.get(construction)) is not None and known in recorded:
+            return known
+        is_anothers = self.copied.get(key) not in (None, _innermost(construction))
+        if (is_anothers or self._constructed.get(key, construction) != construction) and key in recorded:
+            key = key._replace(place=key.place._replace(turns=(*key.place.turns, construction)))
+        self._keys.pop(self._constructed.get(key), None)
+        self._keys[construction], self._constructed[key] = key, construction
+        return key
+
+    def construction_of(self, key: Key) -> Key | None:
+        """Where the innermost unnamed layer of a weight was constructed, if that is known."""
+        return _innermost(construction) if (construction := self._constructed.get(key)) else self.copied.get(key)
+
+
+def _innermost(construction: Any) -> Key:
+    *place, passes = construction[0][-1]
+    return Key(Place(*place), passes)

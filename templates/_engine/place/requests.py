@@ -14,6 +14,7 @@ from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder, kind_of, owners_in
 from ..._frames.sites import INSTALLED
 from ..._frames.stack import Stack, follow
+from ..._numbering import base_of
 from ..._state.entries import Key, Place
 from ..call import Call, running
 from ..checks import check_marks
@@ -55,7 +56,7 @@ class Asker:
         if self.owners and kind_of(self.owners[-1]) == "variable":
             *self.owners, wrapper = self.owners
             self.weight = keras_layers.Weight(wrapper)
-            if re.fullmatch(r"variable(_\d+)?", self.name or ""):
+            if base_of(self.name or "") == "variable":
                 self.name = None
             if self.owners and keras_layers.is_filled_late(self.owners[-1], self.frame):
                 self._find_sublayers(wrapper)

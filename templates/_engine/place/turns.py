@@ -13,7 +13,7 @@ from ..._frames.loops import Loop
 from ..._frames.stack import Stack, Step, new_tuple
 from ..._frames.syntax import arguments_for, bindings_in, mentions_random, parameters_of
 from ..._state.entries import Key, Place
-from ..call import Call
+from ..call import Call, Phase
 from ..pass_counts import Repetition
 
 T = TypeVar("T")
@@ -192,7 +192,7 @@ class Turns:
     def _expect(self, place: Place | Hashable, passed: int, expected: int) -> None:
         counts = self._call.part(_Passed)
         if not counts:
-            self._call.at_end(functools.partial(_check_counts, self._call))
+            self._call.at_end(Phase.CHECK, _check_counts, self._call)
         before, _, where = counts.get(place) or (0, 0, self._call.where(sys._getframe()))
         counts[place] = (max(before, passed), expected, where)
 

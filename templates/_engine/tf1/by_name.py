@@ -11,15 +11,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from ... import _older_files
 from ..._compat.keras import keras_layers
 from ..._compat.roles import Role
 from ..._compat.tf import tf_graphs
 from ..._compat.tf1 import v1_scopes
 from ..._frames.owners import owners_in
 from ..._frames.stack import Mark, Stack, follow, has_marks
+from ..._numbering import base_of
 from ..._state.entries import Spec, VariableEntry
 from ..._state.store import Store
-from ..call import Call, Mode
+from ..call import Call, Mode, Phase
 from ..checks import check_fits, check_marks, check_new, loop_refusal
 from ..creating.creation import make, shape_and_dtype
 from ..creating.scratch import is_fresh, make_fresh
@@ -109,7 +111,7 @@ def _finds_it_again(call: Call, name: str, mark: Mark) -> bool:
     parts = name.split("/")
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(outer, parts[:-1], strict=False))))
     first = "/".join(parts[: shared + 1]).removeprefix(call.store.scope.prefix)
-    return shared + 1 == len(parts) or not {first, re.sub(r"_\d+$", "", first)} & call.store.paths.numbered
+    return shared + 1 == len(parts) or not {first, base_of(first)} & call.store.paths.numbered
 
 
 class NamedRequests(v1_scopes.VariableTable):
@@ -154,7 +156,7 @@ class NamedRequests(v1_scopes.VariableTable):
         if self._asked and self._asked[0] in _COMPARABLE_SHAPES:
             kind, asked_shape, *others = self._asked
             if shape is None or tf.TensorShape(asked_shape) == shape:
-                entry.remember((kind, copy.copy(asked_shape), *others))
+                entry.asked = (kind, copy.copy(asked_shape), *others)
 
     def _outside_layer(self, frame: FrameType) -> Any:
         """The `tf.compat.v1.layers` object from outside that is asking, if one is."""
@@ -191,9 +193,10 @@ class NamedRequests(v1_scopes.VariableTable):
                 check_new(call, repr(path), where, is_named=True)
             part_of = (list(info.full_shape), list(info.var_offset)) if info else None
             plain = path if store.graph else _without_counters(call, path, None if is_under else other)
-            former = "" if plain == path else path
-            path = store.take_path(path if former in store.waiting or plain in store.members else plain)
-            entry = VariableEntry(where=where, path=path, former_path=former, part_of=part_of)
+            former = "" if plain == path or plain in store.members else path
+            entry = VariableEntry(where=where, path=store.take_path(plain if former else path), part_of=part_of)
+            entry.former_path = former
+            _older_files.use_saved_path(store, entry)
             entry.set_kept(is_kept, layer)
             _construct(functools.partial(self._make, entry, options), options)
             regularizers.note_made(call, name, entry, _resolve("regularizers", options.get("regularizer")))
@@ -242,9 +245,9 @@ def _list_in(other: Store, name: str, entry: VariableEntry, call: Call) -> None:
 
     def copy_regularizer() -> None:  # A layer gives it after it has the variable.
         if entry.regularizer:
-            listed.set_regularizer(entry.regularizer)
+            listed.regularizer = entry.regularizer
 
-    call.at_end(copy_regularizer)
+    call.at_end(Phase.SETTLE, copy_regularizer)
 
 
 def _resolve(family: str, given: Any) -> Any:

@@ -1,10 +1,9 @@
 """Has the TF1 layers of a later eager call take the short way to their weights."""
 
-import functools
 from typing import Any
 
 from ..._compat.keras import v1_layers
-from ..call import LAYER_HOOKS, Call, Mode, running
+from ..call import LAYER_HOOKS, Call, Mode, Phase, running
 
 
 def _exists(name: str) -> bool:
@@ -14,7 +13,7 @@ def _exists(name: str) -> bool:
 
 def _shorten(call: Call, layer: Any) -> None:
     if not (call.is_first or call.graph) and v1_layers.shorten_build(layer, _exists):
-        call.at_end(functools.partial(v1_layers.restore_build, layer))
+        call.at_end(Phase.UNHOOK, v1_layers.restore_build, layer)
 
 
 LAYER_HOOKS.append(_shorten)

@@ -4,19 +4,19 @@ As in a v1 graph, a variable has the regularizers of the request that made it, h
 """
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ..._compat.tf import tf_graphs
 from ..._compat.tf1 import v1_stores
+from ..._frames.heap_walk import Opaque, Reach
+from ..._frames.owners import kind_of
 from ..._state.entries import VariableEntry
 from ..._state.store import Store
-from ..call import Call, Mode, running
+from ..call import Call, Mode, Phase, running
 
 Regularizer = Callable[[Any], Any]
 _ITS_OWN, _ITS_LAYERS = "get_variable", "layer"  # A variable may have one from each.
@@ -31,14 +31,11 @@ class _Given(dict[str, Regularizer]):
     def put(self, giver: str, regularizer: Regularizer, entry: VariableEntry) -> None:
         self[giver] = regularizer
         first, *others = self.values()
-        entry.set_regularizer((lambda variable: first(variable) + others[0](variable)) if others else first)
+        entry.regularizer = (lambda variable: first(variable) + others[0](variable)) if others else first
 
 
 class _AllGiven(weakref.WeakKeyDictionary[VariableEntry, _Given]):
     """For one template: the regularizers of each variable that has any."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__()
 
 
 class _Request(NamedTuple):
@@ -59,9 +56,6 @@ class ComputedTerms(list[Any]):
 
 class _ComputedWeights(set[str]):
     """For one template: the names of those weights."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__()
 
 
 def note_made(call: Call, name: str, entry: VariableEntry, regularizer: Regularizer | None) -> None:
@@ -111,7 +105,7 @@ class ListeningStore(v1_stores.ListeningStore):
 
 def listen_to_layers(call: Call, var_store: Any) -> None:
     if var_store is not None and (undo := ListeningStore.replace(var_store)):
-        call.at_end(undo, first=True)
+        call.at_end(Phase.UNHOOK, undo)
 
 
 def _add(store: Store, request: _Request, giver: str, regularizer: Regularizer) -> None:
@@ -147,12 +141,6 @@ def _renew(store: Store, entry: VariableEntry, giver: str, regularizer: Regulari
     return False
 
 
-def _holds_tensors(item: Any, depth: int = 6) -> bool:
-    """Whether a function, or one that it wraps, has a tensor in its closure or among its settings."""
-    if isinstance(item, FunctionType):
-        parts = [item.__closure__, item.__defaults__]
-    elif isinstance(item, (tuple, list, dict, CellType, functools.partial)):
-        parts = gc.get_referents(item)
-    else:
-        parts = [getattr(item, "__dict__", None)] if callable(item) and not isinstance(item, type) else []
-    return isinstance(item, tf.Tensor) or (depth > 0 and any(_holds_tensors(part, depth - 1) for part in parts))
+def _holds_tensors(regularizer: Regularizer) -> bool:
+    reach = Reach([regularizer], within=lambda _, item: not (kind_of(item) or issubclass(type(item), (type, Opaque))))
+    return bool(reach.instances_of(tf.Tensor))

@@ -1,6 +1,5 @@
 """Numbers the scopes that have a `default_name`: as TensorFlow does the first time, and the same ever after."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from types import FrameType
@@ -8,10 +7,10 @@ from types import FrameType
 from ..._compat.roles import Role
 from ..._frames.loops import has_tensor_value
 from ..._frames.stack import Stack, follow
+from ..._numbering import numbered, split_number
 from ..._state.entries import Key, Place
-from ..._state.paths import numbered
 from ..._state.store import Store
-from ..call import Call
+from ..call import Call, Phase
 from ..checks import loop_refusal
 from ..place.turns import ARM, Turns, count_pass, is_in_tensor_loop
 
@@ -27,8 +26,8 @@ def outermost(call: Call) -> Store:
 
 def plain_prefix(store: Store) -> str:
     """A template's scope with a slash, without the number that it gets if the process has had another of its name."""
-    stem, _, number = store.scope.name.rpartition("_")
-    return f"{stem}/" if number.isdigit() and f"/{stem}".endswith(f"/{store.name}") else store.scope.prefix
+    stem, number = split_number(store.scope.name)
+    return f"{stem}/" if number and f"/{stem}".endswith(f"/{store.name}") else store.scope.prefix
 
 
 def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:
@@ -44,10 +43,10 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
     if number is None and key.place.turns and not call.is_first:
         number = Turns(call, stack).find_by_scope(key, store.scope_numbers)
     if number is None:
-        store.paths.note_numbered(base.removeprefix(store.scope.prefix))
+        store.paths.numbered.add(base.removeprefix(store.scope.prefix))
         chosen = call.part(_Chosen)
         if not chosen:
-            call.at_end(functools.partial(_remember, call, len(store.members)))
+            call.at_end(Phase.SETTLE, _remember, call, len(store.members))
         if key not in chosen:
             is_reused = bool(call.scope.given_reuse)
             if key.passes and not is_reused and is_in_tensor_loop(stack):
@@ -71,4 +70,4 @@ def _taken_by_other_turns(call: Call, place: Place, stack: Stack, is_reused: boo
 
 def _remember(call: Call, members_before: int) -> None:
     if call.is_first or len(call.store.members) > members_before:
-        call.store.remember_scope_numbers(call.part(_Chosen))
+        call.store.scope_numbers.update(call.part(_Chosen))

@@ -19,7 +19,7 @@ from ..._compat.tf.tf_graphs import SCOPE, SCOPE_COUNTS
 from ..._compat.tf1 import v1_scopes
 from ..._compat.tf1.v1_scopes import DEBIASING, ENTERING, can_call_directly, is_eager
 from ..._errors import refusal
-from ..._state.paths import numbered
+from ..._numbering import numbered
 from ..._state.store import Store
 from ..._state.tf1_collections import Names
 from ..call import Call, current_call, running
@@ -122,7 +122,7 @@ class Scope(v1_scopes.ScopeBase):
             raise ReferenceError(f"The template of variable scope {self.name!r} no longer exists.")
         call = Call(store, (None, (), {}))
         if not store.built:
-            call.mark_first()
+            call.is_first = True
         return call
 
 

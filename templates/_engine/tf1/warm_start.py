@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..._compat.tf import tf_graphs
 from ..._compat.tf1 import v1_stores
 from ..._errors import listing
-from ..call import Call, Plugin, running
+from ..call import Call, Phase, Plugin, running
 from ..first_values.op_watch import Watch
 from .regularizers import FirstRequests
 from .scope_numbers import outermost, plain_prefix
@@ -20,7 +20,7 @@ class WarmStart(Plugin):
 
     def start(self, call: Call) -> None:
         for graph in () if call.store.graph else {*tf_graphs.enclosing_graphs(), call.graph} - {None}:
-            call.at_end(v1_stores.intercept_init_from_checkpoint(graph, _initialize), first=True)
+            call.at_end(Phase.UNHOOK, v1_stores.intercept_init_from_checkpoint(graph, _initialize))
 
 
 _IN_EVERY_CALL = WarmStart()

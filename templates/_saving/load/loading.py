@@ -2,18 +2,20 @@
 
 import contextlib
 import json
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from ... import _older_files
 from ..._compat.tf import tf_assignment, tf_graphs, tf_variables
 from ..._errors import TemplateError, listing, refusal
-from ..._state.entries import Entry, Spec, VariableEntry, spec_of
+from ..._state.entries import Entry, ObjectEntry, Spec, VariableEntry, spec_of
 from ..._state.store import ChildEntry, HasStore, Store
 from ..._state.waiting import Offer, Waiting
 from ..uncalled_heads import idle_paths, refuse_to_lose
-from ..vocabularies import vocabularies_in
+from ..vocabularies import tables_and_vocabularies, vocabularies_in
 from . import traced_load
 from .matching import LoadReport, Matching
 from .sources import is_tracing, under
@@ -26,18 +28,14 @@ def load(
     strict: bool,
     is_optional: Callable[[Any], bool] | None = None,
     rename: Any = None,
-    saved_origins: dict[str, Any] | None = None,
 ) -> LoadReport:
     if is_tracing():
         traced_load.check_source(store, source)
     if isinstance(source, HasStore) and not set(idle_paths(source._store)) <= set(idle_paths(store)):
         refuse_to_lose(source._store, "load")
     matching = Matching(store, source, prefix, strict, is_optional, rename)
-    for folder, member in [("", store), *store.descendants().items()]:
-        member.use_former_paths(lambda path, at=folder: matching.lookup.may_have(f"{at}/{path}".lstrip("/")))  # type: ignore[misc]
-    if saved_origins:
-        matching.saved.origins_in = lambda folder: under(folder, saved_origins)
-        matching.saved.code = "<the template of the model, as the code that saved it loads it>"
+    for member, folder in store.tree().items():
+        _older_files.use_saved_paths(member, matching.lookup.may_have, folder)
     if is_tracing() and store.built:
         traced_load.on_every_run(matching)
         return matching.report
@@ -50,7 +48,7 @@ def load(
                 )
             loading.first_call_ends(store.waiting)
         else:
-            loading.wait_in(store, "", set())
+            loading.wait_in(store, "")
         loading.is_arriving = False
     return loading.matching.report
 
@@ -64,6 +62,7 @@ class _Loading(Offer):
         self.matching, self._root, self._moment = matching, matching.store, tf_variables.next_moment()
         self._is_checked = False  # Whether the checks have passed, after which nothing is undone.
         self._met: set[int] = set()  # The ids of the stores and variables that the first call has met.
+        self._filled: weakref.WeakKeyDictionary[Entry, int] = weakref.WeakKeyDictionary()  # With how many tables.
         self._before: list[tuple[VariableEntry, Any, int]] = []  # What to undo: entries, old values and moments.
 
     def moment_of(self, path: str) -> int | None:
@@ -111,7 +110,9 @@ class _Loading(Offer):
     def member_added(self, entry: Entry, folder: str) -> None:
         if isinstance(entry, ChildEntry) and (child := entry.store()) and child is not self._root:
             self._serve_existing(child, entry.folder_under(folder))
-            self.wait_in(child, entry.folder_under(folder), {self._root})
+            self.wait_in(child, entry.folder_under(folder))
+        elif isinstance(entry, ObjectEntry):
+            self._fill(entry, folder)
 
     def first_call_ends(self, waiting: Waiting) -> None:
         """Checks all of the template's variables, and gives a value to those that still lack it."""
@@ -134,7 +135,7 @@ class _Loading(Offer):
                 "They have their saved values now. Call it again, or build(...) it before its first call.",
             )
         if self._root.built:
-            self.wait_in(self._root, "", set())
+            self.wait_in(self._root, "")
 
     def _check_vocabularies(self) -> None:
         """Embeddings mean nothing with another vocabulary, and `load` sets only variables."""
@@ -156,21 +157,32 @@ class _Loading(Offer):
 
     def members_final(self, entries: Any) -> None:
         if self._root.built and not self._has_more_to_give():
-            self.wait_in(self._root, "", set())
+            self.wait_in(self._root, "")
 
-    def wait_in(self, store: Store, folder: str, visited: set[Store]) -> None:
+    def wait_in(self, store: Store, folder: str) -> None:
         """Leaves the values with a template and its children, or takes them back if there is nothing more to give."""
-        visited.add(store)
-        store.waiting.add(self, folder, store.built)
-        if self._root.built and not self._has_more_to_give():
-            store.waiting.remove(self)
-        for child, entry in store.live_children():
-            if child not in visited:
-                self.wait_in(child, entry.folder_under(folder), visited)
+        for member, at in store.tree(folder, {self._root: ""}).items():
+            if member is store or member is not self._root:
+                member.waiting.add(self, at, member.built)
+                for entry in member.objects:
+                    self._fill(entry, at)
+                if self._root.built and not self._has_more_to_give():
+                    member.waiting.remove(self)
+
+    def _fill(self, entry: ObjectEntry, folder: str) -> None:
+        """Gives a `once` object the vocabularies and tables that a Keras file has for it."""
+        contents = self.matching.saved.contents
+        for name, state in tables_and_vocabularies(entry).items() if contents and entry not in self._filled else ():
+            if folder + name in contents:
+                self._filled[entry] = self._filled.get(entry, 0) + 1
+                state.deserialize(contents[folder + name])
 
     def _has_more_to_give(self) -> bool:
         """A mapping is let go after the checks. A checkpoint stays on disk, and may serve later calls."""
-        return self.matching.saved.is_checkpoint and bool(self.matching.report.unused)
+        saved = self.matching.saved
+        return bool(saved.is_checkpoint and self.matching.report.unused) or len(saved.contents) > sum(
+            self._filled.values()
+        )
 
     def _values_for(self, entries: dict[str, VariableEntry]) -> dict[VariableEntry, Any]:
         behind = {path: spec_of(entry.value) for path, entry in entries.items() if entry.is_behind(self._moment)}

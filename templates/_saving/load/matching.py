@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ... import _older_files
 from ..._errors import TemplateError, listing, refusal
 from ..._state.entries import Spec, VariableEntry
 from ..._state.paths import is_seed
 from ..._state.store import Store
 from ..origins import origin_check
-from ..uncalled_heads import never_saved
 from . import numbered_keys
 from .prefixes import Lookup, whole_of
 from .renaming import Renaming
@@ -108,10 +108,13 @@ class Matching:
         self._check_renaming(keys)
         known = self._check_origins()
         self._check_keys_differ(keys, entries)
-        optional = never_saved(entries, keys) | {path for path, entry in entries.items() if self._is_optional(entry)}
+        optional = _older_files.never_saved(entries, keys) | {
+            path for path, entry in entries.items() if self._is_optional(entry)
+        }
         required = [path for path in entries if not is_seed(path) and (path in keys or path not in optional)]
         used = {names[key] for key in keys.values()}
-        used |= {names[view.keys[path]] for path in self.store.retired_paths() if path in view.keys}
+        retired = (folder + path for member, folder in self.store.tree().items() for path in member.retired)
+        used |= {names[view.keys[path]] for path in retired if path in view.keys}
         spare = {path: key for path, key in view.keys.items() if names[key] not in used and not is_seed(path)}
         self._check_numbering(required, keys, list(spare), known)
         report.mismatched = [path for path in required if path in self._mismatched]

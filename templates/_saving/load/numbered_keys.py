@@ -1,32 +1,30 @@
 """Checks for `load` that automatic numbers (`dense`, `dense_1`) mean the same in the source as in the template."""
 
 import collections
-import re
 
 from ..._errors import TemplateError
+from ..._numbering import numbered, split_number, with_folders
 from ..._state.store import InnerEntry, Store
 from .prefixes import by_folder
 
-_NUMBER = re.compile(r"_\d+$")
 
-
-def check(store: Store, ours: list[str], saved: list[str], may_grow: bool, visited: set[Store]) -> None:
+def check(store: Store, ours: list[str], saved: list[str], may_grow: bool, skipped: set[Store]) -> None:
     """With `may_grow`, a series that one loop makes may be longer here than in the source."""
-    visited.add(store)
-    if set(ours) == set(saved):
-        return
     ours_under, saved_under = by_folder(ours), by_folder(saved)
-    added = _added_by_loops(store, {*saved, *(folder[:-1] for folder in saved_under)}) if may_grow else ()
+    for member, folder in store.tree("", dict.fromkeys(skipped, "")).items():
+        here, there = ours_under.get(folder, []), saved_under.get(folder, [])
+        if (member is store or member not in skipped) and set(here) != set(there):
+            _check_own(member, here, there, may_grow)
+
+
+def _check_own(store: Store, ours: list[str], saved: list[str], may_grow: bool) -> None:
+    added = _added_by_loops(store, {folder for path in saved for folder in with_folders(path)}) if may_grow else ()
     try:
         store.paths.check_numbering(store.name, [path for path in ours if not f"{path}/".startswith(added)], saved)
     except TemplateError as error:
         raise TemplateError(
             f"{error} Or say where each saved one goes, even if its name stays: load(..., rename={{saved: ours, ...}})."
         ) from None
-    for child, entry in store.live_children():
-        if child not in visited:
-            folder = entry.folder_under("")
-            check(child, ours_under.get(folder, []), saved_under.get(folder, []), may_grow, visited)
 
 
 def _added_by_loops(store: Store, saved: set[str]) -> tuple[str, ...]:
@@ -34,18 +32,18 @@ def _added_by_loops(store: Store, saved: set[str]) -> tuple[str, ...]:
     sites = collections.defaultdict(set)
     for key, entry in store.by_place.copy().items():
         path = getattr(store.children.get(id(entry.value)), "path", "") if isinstance(entry, InnerEntry) else entry.path
-        for end in re.finditer("/|$", path):
-            sites[path[: end.start()]].add(key.place.sites)
+        for folder in with_folders(path):
+            sites[folder].add(key.place.sites)
     for key, number in store.scope_numbers.copy().items():
         base = key.place.folder.removeprefix(store.scope.prefix)
-        sites[f"{base}_{number}" if number else base].add(key.place.sites)
+        sites[numbered(base, number)].add(key.place.sites)
     for child, listed in store.live_children():
         if not child.is_inner:
             sites[listed.path].add((listed.where,))
     added = []
     for folder in sites.keys() - saved:
-        base = _NUMBER.sub("", folder)
-        if base != folder and base in store.paths.numbered:
-            earlier = [base, *(f"{base}_{number}" for number in range(1, int(folder.rpartition("_")[2])))]
+        base, count = split_number(folder)
+        if count and base in store.paths.numbered:
+            earlier = [numbered(base, number) for number in range(count)]
             added += [f"{folder}/"] if all(sites.get(other) == sites[folder] for other in earlier) else []
     return tuple(added)

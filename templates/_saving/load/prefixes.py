@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ..._compat.tf import tf_graphs
 from ..._errors import listing, refusal
+from ..._numbering import without_numbers
 from ..._state.entries import Spec
 from ..._state.store import Store
 from .renaming import Renaming, View
@@ -18,7 +19,6 @@ from .sources import Saved
 _PART = re.compile(r"/part_\d+$")
 _COUNTER = re.compile(r"(?:.*/)?(global_step|(?<=Adam/)beta\d_power)")
 _STEPS = re.compile(r"global_step|beta\d_power(_\d+)?")
-_NUMBERS = re.compile(r"(_\d+)+(?=/)")
 
 
 def whole_of(path: str) -> str:
@@ -66,10 +66,10 @@ class Lookup:
         """The source's scopes that are named like the template's, if there are several."""
         names = (f"{store.scope.name}/" if store.has_scope else "", f"{tf_graphs.op_name(store.name)}/")
         if names not in self._rivals:
-            stems = {_NUMBERS.sub("", name) for name in names if name}
+            stems = {without_numbers(name) for name in names if name}
             # Only a source that has the plain name could give another template's values for it.
             folders = self._folders if any(key.startswith(names[1]) for key in self._saved.keys) else {}
-            found = sorted(folder for folder in folders if _NUMBERS.sub("", folder) in stems)
+            found = sorted(folder for folder in folders if without_numbers(folder) in stems)
             self._rivals[names] = found if len(found) > 1 else []
         return self._rivals[names]
 

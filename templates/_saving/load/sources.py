@@ -28,6 +28,7 @@ class Saved:
     objects: list[str] | None = None  # The folders that may be the template's. None if they go by its scope.
     specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # For telling objects apart.
     vocabularies: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # As JSON, by path.
+    contents: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # A Keras file's tables, by path.
     origins_in: Callable[[str], origin_check.Origins] = lambda _: {}  # By path within a folder.
 
     @property
@@ -45,10 +46,12 @@ def open_source(template_name: str, source: object, prefix: str, is_skipped: Cal
     def is_wanted(key: str) -> bool:
         return key.startswith(prefix) and not is_skipped(key.removeprefix(prefix))
 
+    if isinstance(source, Saved):
+        return source
     if isinstance(source, HasStore):
         return _from_template(template_name, source, is_wanted)
     if isinstance(source, Mapping):
-        return _from_mapping(template_name, source, is_wanted)
+        return from_mapping(template_name, source, is_wanted)
     if not isinstance(source, (str, os.PathLike)):
         raise refusal(
             template_name,
@@ -57,7 +60,7 @@ def open_source(template_name: str, source: object, prefix: str, is_skipped: Cal
     path = os.path.expanduser(os.fsdecode(source).removeprefix("file://"))
     if path.endswith(files.ARRAY_FILES):
         with files.open_arrays(template_name, path) as arrays:
-            return dataclasses.replace(_from_mapping(template_name, arrays, is_wanted), code=repr(path))
+            return dataclasses.replace(from_mapping(template_name, arrays, is_wanted), code=repr(path))
     with files.refusing_damage(template_name, path):
         return _from_checkpoint(template_name, files.checkpoint_prefix(template_name, path), prefix)
 
@@ -72,12 +75,12 @@ def _from_template(template_name: str, template: HasStore, is_wanted: Callable[[
         raise refusal(
             template_name, f"the template {store.name!r} has no values to load yet. Call it or build(...) it first."
         )
-    saved = _from_mapping(template_name, {path: entry.value for path, entry in store.named().items()}, is_wanted)
+    saved = from_mapping(template_name, {path: entry.value for path, entry in store.named().items()}, is_wanted)
     found, saved.vocabularies = origin_check.describe(store), vocabularies_in(store)
     return dataclasses.replace(saved, objects=[""], origins_in=lambda folder: under(folder, found))
 
 
-def _from_mapping(template_name: str, mapping: Mapping[Any, Any], is_wanted: Callable[[str], bool]) -> Saved:
+def from_mapping(template_name: str, mapping: Mapping[Any, Any], is_wanted: Callable[[str], bool]) -> Saved:
     values = {}
     for key in mapping:
         # TF1 code saves arrays under `variable.name`.

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 import types
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from ..._compat.keras import keras_layers
 from ..._frames import sites
+from ..._frames.heap_walk import captured_by
 from ..._state.store import HasStore, Store
 from .statements import digest
 
 _LONGEST_ADDRESS = 6
 _LARGEST_CONTAINER = 10_000  # A larger one holds data.
-
-
-class OwnTemplate:
-    """Leads from a store to its template's function, and so to the objects that the function captures."""
-
-    def __init__(self, store: Store) -> None:
-        self.template: Callable[[], Any] = lambda: None
-
-    def set_template(self, template: HasStore) -> None:
-        self.template = weakref.ref(template)
 
 
 class Addresses:
@@ -38,7 +27,7 @@ class Addresses:
         self.objects: dict[str, int] = {}  # The id of the object at each address.
         self.by_position: set[str] = set()  # The addresses that go through a list, which may have another order.
         self._shortest: dict[int, str] = {}
-        templates = [each.part(OwnTemplate).template() for each in store.family()] if store else []
+        templates = [each.template() for each in store.tree()] if store else []
         pending: list[tuple[tuple[object, ...], Any]] = [((), vars(t).get("_func")) for t in templates if t is not None]
         seen = {id(item) for _, item in pending}
         for route, item in pending:
@@ -61,7 +50,7 @@ def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...
     """What an object refers to, each with its route. A function starts a new one, since its name may change."""
     cls, named = type(item), dict[Any, Any]()
     if cls is types.FunctionType:
-        return [((name,), value) for name, value in _captured_by(item).items()]
+        return [((name,), value) for name, value in captured_by(item).items()]
     if cls is types.MethodType:
         return [((), item.__func__), (route or ("self",), item.__self__)]
     if cls is functools.partial:
@@ -85,15 +74,3 @@ def _is_librarys(cls: type, attribute: str) -> bool:
     return bool(is_layer and attribute.startswith("_")) or (
         file.startswith(sites.INSTALLED) and cls not in (types.SimpleNamespace, tf.Module)
     )
-
-
-def _captured_by(function: types.FunctionType) -> dict[str, Any]:
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    names = [] if codes[0].co_filename.startswith(sites.INSTALLED) else [n for code in codes for n in code.co_names]
-    captured = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-    for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            captured[name] = cell.cell_contents
-    return captured

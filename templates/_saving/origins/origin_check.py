@@ -10,7 +10,6 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from ..._engine.call import Call, Plugin
 from ..._errors import listing, refusal
 from ..._frames.syntax import function_around, guards_of
 from ..._state.paths import is_seed
@@ -39,25 +38,11 @@ def describe(store: Store) -> Origins:
         for path, (automatic, steps, turns, address, age) in Survey(store).origins.items()
         if not is_seed(path)
     }
-    return found | store.part(Unpickled).saved
+    return found | store.part(Unchecked)
 
 
-class Unpickled(Plugin):
+class Unchecked(dict[str, Any]):
     """The origins that a pickle came with. They hold until a call has found that the code still agrees with them."""
-
-    def __init__(self, store: Store) -> None:
-        self.saved: Origins = {}
-
-    def expect(self, store: Store, saved: Origins) -> None:
-        # A pickle has its captured objects themselves, so their addresses and ages say nothing.
-        self.saved = {path: data for path, data in saved.items() if not any(data[-2:])}
-        if self.saved:
-            store.attach(self)
-
-    def start(self, call: Call) -> None:
-        check(call.store, self.saved, "<the unpickled template, into a template of the new code>")
-        self.saved = {}
-        call.store.detach(self)
 
 
 def as_name(origins: Origins) -> str:

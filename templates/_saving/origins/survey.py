@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import collections
 import functools
-import itertools
 import linecache
 import re
 import sys
@@ -16,16 +15,16 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..._compat.keras import keras_layers
+from ..._engine.place.constructions import WeightKeys
 from ..._frames import sites
 from ..._frames.source import Source, parse
 from ..._frames.syntax import bindings_in, function_around, last_name
+from ..._numbering import base_of, numbered, split_number, with_folders, without_numbers
 from ..._state.entries import Entry, Key, ObjectEntry, VariableEntry
 from ..._state.store import ChildEntry, HasStore, Store
 from .addresses import Addresses
 from .statements import Step, digest, read_step, steps_in
 
-_NUMBER = re.compile(r"_(\d+)$")
-_NUMBERS = re.compile(r"(_\d+)+$")  # The second "layer_1" is "layer_1_1".
 _STATEMENT = re.compile(r"\S+ #\d+")
 
 
@@ -76,7 +75,7 @@ class Found(NamedTuple):
 def series_of(path: str, automatic: int) -> str:
     """The path without its automatic numbers. Only variables of one series can be taken for each other."""
     parts = enumerate(reversed(path.split("/")))
-    return "/".join([_NUMBERS.sub("", part) if automatic >> index & 1 else part for index, part in parts][::-1])
+    return "/".join([without_numbers(part) if automatic >> index & 1 else part for index, part in parts][::-1])
 
 
 class Survey:
@@ -105,13 +104,13 @@ class Survey:
 
     def _survey(self, store: Store, prefix: str, outer: Found, visited: set[int]) -> None:
         members, keys = store.members.copy(), _keys_by_value(store, self._picks_its_layer)
-        folders = {folder for path in members for folder in _folders(path)}
+        folders = {folder for path in members for folder in with_folders(path)}
         bases = {folder: _base(store, folder) for folder in folders}
         sizes = collections.Counter(bases.values())
         scopes: dict[str, Key] = {}
         for key, number in store.scope_numbers.copy().items():
             name = key.place.folder.removeprefix(store.scope.prefix)
-            scopes.setdefault(f"{name}_{number}" if number else name, key)
+            scopes.setdefault(numbered(name, number), key)
 
         for path, entry in members.items():
             value = _value_of(entry)
@@ -119,7 +118,7 @@ class Survey:
                 continue
             visited.add(id(value))
             found, bits, has_own_part = outer, 0, False
-            for folder in _folders(path) if path else ():
+            for folder in with_folders(path) if path else ():
                 base, holder, bits = bases[folder], members.get(folder), bits << 1
                 if folder in scopes and folder != path:
                     found, bits = found.then(self._at(scopes[folder], entry.where)), bits | 1
@@ -132,7 +131,7 @@ class Survey:
                     has_own_part, bits = True, bits | 1
             if has_own_part:
                 found = found.then(self._own(entry, keys.get(id(value))))
-            found = found._replace(automatic=outer.automatic << len(_folders(path) if path else ()) | bits)
+            found = found._replace(automatic=outer.automatic << len(with_folders(path) if path else ()) | bits)
             if isinstance(entry, ChildEntry):
                 self._survey(value, entry.folder_under(prefix), found, visited)
             elif found.automatic:
@@ -229,8 +228,7 @@ class Survey:
         for path, found in self.found.items():
             has_key = any(isinstance(turn, str) for turn in found.turns)
             if keras_layers.kind_of(type(found.keeper)) == "layer" and not has_key:
-                number = _NUMBER.search(found.keeper.name)
-                counts[series_of(path, found.automatic)][path] = int(number[1]) if number else 0
+                counts[series_of(path, found.automatic)][path] = split_number(found.keeper.name)[1]
         ages = {}
         for series in counts.values():
             order = {count: age for age, count in enumerate(sorted(set(series.values())), 1)}
@@ -250,13 +248,9 @@ def _is_picked(source: Source, callee: ast.AST) -> bool:
     return len(values) > 1 or any(is_got) or any(isinstance(value, (ast.Subscript, ast.IfExp)) for value in values)
 
 
-def _folders(path: str) -> list[str]:
-    return list(itertools.accumulate(path.split("/"), "{}/{}".format))
-
-
 def _base(store: Store, folder: str) -> str | None:
     """The name that a folder or variable was numbered from. None if it cannot have a number."""
-    return next((base for base in (folder, _NUMBER.sub("", folder)) if base in store.paths.numbered), None)
+    return next((base for base in (folder, base_of(folder)) if base in store.paths.numbered), None)
 
 
 def _plain(base: str) -> str:
@@ -271,7 +265,7 @@ def _keys_by_value(store: Store, picks_its_layer: Callable[[Key], bool]) -> dict
     """By the id of a variable, of a `once` object, or of a child's store."""
     keys: dict[int, Key] = {}
     by_place = store.by_place.copy()
-    constructed = {key: made for key in by_place if (made := store.construction_of(key))}
+    constructed = {key: made for key in by_place if (made := store.part(WeightKeys).construction_of(key))}
     # A line that calls the layers of a list says nothing of which is which. The lines that construct them do.
     lines = collections.defaultdict(set)
     for key, made in constructed.items():

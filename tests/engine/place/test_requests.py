@@ -109,7 +109,7 @@ def test_gradients_pass_a_function_with_scratch_variables(mode):
 @both_modes
 def test_one_name_twice_needs_reuse(mode):
     twice = template("twice")(lambda: get_variable("w", []) + v1.get_variable("w", []))
-    with pytest.raises(TemplateError, match=r"'w' already exists.*test_identity.py:\d+.*AUTO_REUSE"):
+    with pytest.raises(TemplateError, match=r"'w' already exists.*test_requests.py:\d+.*AUTO_REUSE"):
         mode(twice)()
 
 
@@ -389,7 +389,7 @@ def test_a_layer_that_makes_variables_in_its_call(first, then):
 def test_another_shape_or_dtype(mode, make, other, text):
     model = template("model")(lambda x: make(x) + 0)
     model(tf.ones(2)), model(tf.ones(2))
-    line = r"\S+test_identity.py:\d+"
+    line = r"\S+test_requests.py:\d+"
     with pytest.raises(
         TemplateError, match=rf"'model'.* as float32 \(2,\) at {line}, but {line} asks for {text}.*clone"
     ):

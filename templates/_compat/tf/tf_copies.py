@@ -1,10 +1,15 @@
-"""What copies need of `tf.function`: traces of their own, and to see which variables a call has used."""
+"""What copies need of TensorFlow: traces of their own, variables that pickle, and to see which ones a call uses."""
 
+import copy
 import functools
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+
+from . import tf_graphs
 
 try:
     from tensorflow.python.eager.record import VariableWatcher
@@ -43,6 +48,24 @@ def _call_chosen(choose: Callable[[Any], Any], function: Any, /, *args: Any, **k
 def pickle_without_traces(function: Any, reduce: Callable[[Any, int], Any]) -> None:
     """Has `reduce(function, protocol)` copy this one `tf.function`. TensorFlow's own way fails on its graphs."""
     vars(function).setdefault("__reduce_ex__", functools.partial(reduce, function))
+
+
+def make_copyable(variable: tf.Variable) -> None:
+    """Mends the copies of one variable, if it is of a kind that TensorFlow or Keras 2 fails to copy."""
+    own = vars(variable)
+    if module := next((cls.__module__ for cls in type(variable).__mro__ if cls.__name__ == "AutoCastVariable"), None):
+        # Keras 2's wrapper for mixed precision would turn into a second, plain variable.
+        wrap, inner = sys.modules[module].create_autocast_variable, own["_variable"]
+        own.update(__reduce_ex__=lambda _: (wrap, (inner,)), __deepcopy__=lambda memo: wrap(copy.deepcopy(inner, memo)))
+        make_copyable(inner)
+    elif isinstance(variable, tf.distribute.DistributedValues):  # Its pickle is a plain variable, as in Keras.
+        own["__reduce_ex__"] = functools.partial(_reduce_as_plain, weakref.ref(variable))
+
+
+def _reduce_as_plain(reference: Callable[[], Any], protocol: int) -> Any:
+    variable, name = reference(), reference().name.partition(":")[0]
+    with tf_graphs.creators([]):
+        return tf.Variable(variable.numpy(), variable.trainable, name=name, constraint=variable.constraint).__reduce__()
 
 
 class VariableWatch:

@@ -2,25 +2,16 @@
 
 import functools
 import random
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from .._cells import wrap_cell
-from .._compat import roles
-from .._compat.keras import keras_layers, keras_state
-from .._compat.tf import tf_graphs, tf_tracing
-from .._decorators import make_template, template
-from .._errors import TemplateError
-from .._inside import get_variable, scratch
-from .._layers import as_layer
-
-# The package's own frames are not call sites. Under this name, the frames of this module count as a user's.
-sys.modules["templates_self_check"] = sys.modules[__name__]  # AutoGraph finds source through this table.
-__name__ = "templates_self_check"
+from templates import TemplateError, as_layer, get_variable, make_template, scratch, template, wrap_cell
+from templates._compat import roles
+from templates._compat.keras import keras_layers, keras_state
+from templates._compat.tf import tf_graphs, tf_tracing
 
 Probe = Callable[[], bool]
 PROBES: dict[str, Probe] = {}
@@ -211,7 +202,7 @@ def warm_start() -> bool:
 
 @probe("the regularizers of TF1's layers", KERAS_2)
 def layer_regularizers() -> bool:
-    class Old(v1.layers.Layer):  # type: ignore[name-defined]
+    class Old(v1.layers.Layer):
         """A TF1 layer with a regularized weight."""
 
         def build(self, shape: Any) -> None:
@@ -242,7 +233,7 @@ def direct_call() -> bool:
     return sees_strategy and list(map(float, results)) == [-1, 2, 3] * 8
 
 
-class Scale(keras.layers.Layer):  # type: ignore[name-defined]
+class Scale(keras.layers.Layer):
     """A layer with a regularized weight that starts at 2, and a loss of its own."""
 
     def __init__(self, name: str | None = None) -> None:
@@ -257,7 +248,7 @@ class Scale(keras.layers.Layer):  # type: ignore[name-defined]
         return x * self.w
 
 
-class Host(keras.layers.Layer):  # type: ignore[name-defined]
+class Host(keras.layers.Layer):
     """A layer that calls a function, by default a template."""
 
     def __init__(self, function: Any = None, **options: Any) -> None:
@@ -367,7 +358,7 @@ def rnn_state() -> bool:
 
 @probe("Keras's files", KERAS and hasattr(keras.Model, "get_build_config"))
 def files() -> bool:
-    class Saved(keras.Model):  # type: ignore[name-defined]
+    class Saved(keras.Model):
         """A model that Keras loads without calling it, since it has a `build`."""
 
         def build(self, shape: Any) -> None:
