@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ._errors import PACKAGE, TemplateError
 from ._numbering import without_numbers
-from ._state.entries import Entry, VariableEntry
+from ._state.entries import Entry, Place, VariableEntry
 from ._state.store import Store
 
 # A `TemplateLayer` in a Keras file without this key passed its mask on wherever it could not tell.
@@ -86,6 +86,13 @@ def _place_of_format_1(row: tuple[Any, ...]) -> dict[str, Any]:
         "from_outside": from_outside,
         "turns": UNPLACED,
     }
+
+
+def is_unplaced(saved: Place, place: Place) -> bool:
+    """Whether a pickle has this place, but without a turn for each of its loops. Such entries go out in order."""
+    remaining = iter(place.turns)
+    lacks_turns = len(saved.turns) < len(place.turns) and all(turn in remaining for turn in saved.turns)
+    return (saved.turns == UNPLACED or lacks_turns) and saved._replace(turns=place.turns) == place
 
 
 def child_of_format_1(row: tuple[Any, ...]) -> dict[str, Any]:

@@ -3,13 +3,16 @@
 import ast
 import collections
 import dis
+import inspect
 import itertools
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COPIES_LOCALS = sys.version_info < (3, 13)
 ANONYMOUS = {
     "<lambda>": ast.Lambda,
     "<listcomp>": ast.ListComp,
@@ -56,7 +59,7 @@ def locate_without_columns(code: CodeType, candidates: list[ast.AST]) -> dict[in
     for definition in _definitions_of(code, candidates):
         written = collections.defaultdict(list)
         for node in _evaluated_inside(definition):
-            written[_line_of_instruction(node)].append(node)
+            written[line_of_instruction(node)].append(node)
         for line, nodes in written.items():
             calls = [index for index, op in enumerate(instructions) if is_call(op) and lines[op.offset] == line]
             for index, call in _pairs(instructions, calls, nodes):
@@ -89,11 +92,11 @@ def _definitions_of(code: CodeType, candidates: list[ast.AST]) -> Iterable[ast.A
     return [node for node in nodes if _operands(_compiled(node, code.co_name)) == _operands(code)] or nodes[:1]
 
 
-def _line_of_instruction(node: ast.expr) -> int | None:
+def line_of_instruction(node: Any) -> int:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
         return node.lineno
     is_method_call = not node.keywords and not any(isinstance(argument, ast.Starred) for argument in node.args)
-    return node.func.end_lineno if is_method_call else node.lineno
+    return (node.func.end_lineno or 0) if is_method_call else node.lineno
 
 
 def _evaluated_inside(definition: ast.AST) -> Iterator[ast.expr]:
@@ -145,6 +148,46 @@ def _operands(code: CodeType) -> list[object]:
     return operands
 
 
+def local(frame: FrameType, name: str, default: Any = None) -> Any:
+    """A name's value in a frame.
+
+    Before Python 3.13 reading makes a copy of them all, which would keep alive what the function then deletes.
+    """
+    snapshot = frame.f_locals
+    value = snapshot.get(name, default)
+    # Not if a debugger or the user has the copy too.
+    if _COPIES_LOCALS and sys.getrefcount(snapshot) == 3 and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        snapshot.clear()
+    return value
+
+
+def has_own_locals(code: CodeType) -> bool:
+    """False if it may hold that copy, from `locals()`."""
+    # Python 3.12 also mixes up the name of a comprehension with the same one of a closure.
+    return not _COPIES_LOCALS or ("locals" not in code.co_names and set(code.co_freevars).isdisjoint(code.co_varnames))
+
+
 def first_argument(frame: FrameType) -> Any:
     """The `self` of a method, whatever its name."""
-    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    return local(frame, frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def fingerprint(code: CodeType, skipped_lines: Container[int]) -> list[Hashable]:
+    """What code reads, computes and calls on each line. It is the same whatever was compiled along with it."""
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    found: dict[tuple[int, Hashable], None] = {}
+    for op in dis.get_instructions(code):
+        is_operation = op.opname.startswith(("BINARY", "UNARY", "INPLACE", "COMPARE", "IS_OP", "CONTAINS", "KW_NAMES"))
+        if is_call(op):
+            parts: Any = [getattr(getattr(op, "positions", None), "end_col_offset", None)]
+        elif is_operation or "JUMP" in op.opname:
+            parts = [(op.opname, op.argrepr)] if is_operation else re.findall("_IF_.*", op.opname)
+        elif op.opname.startswith(("LOAD", "STORE", "RETURN_CONST")) and not isinstance(op.argval, CodeType):
+            parts = [
+                repr(part) for part in (op.argval if type(op.argval) is tuple else [op.argval]) if part is not None
+            ]
+        else:
+            continue
+        if (line := lines.get(op.offset)) and line not in skipped_lines:
+            found.update(dict.fromkeys((line, part) for part in parts))
+    return [*sorted(found, key=lambda pair: pair[0])]

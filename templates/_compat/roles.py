@@ -2,6 +2,9 @@
 
 import enum
 from types import FrameType
+from typing import Any
+
+import tensorflow as tf
 
 from .libraries import KERAS_PACKAGES
 
@@ -12,6 +15,7 @@ class Role(enum.Enum):
     LOOP = enum.auto()  # `tf.while_loop`, and all that is built on it.
     CONVERTED_LOOP = enum.auto()  # A `for` or `while` statement that AutoGraph made a graph loop.
     BRANCH = enum.auto()  # `tf.cond` and its kin.
+    MAPPING = enum.auto()  # `tf.nest.map_structure`.
     FUNCTION = enum.auto()  # A call of a `tf.function`.
     TRACE = enum.auto()  # One trace of a function or a branch.
     RECOMPUTATION = enum.auto()  # `tf.recompute_grad`.
@@ -33,6 +37,7 @@ _TENSORFLOW = [
     (Role.BRANCH, "smart_cond", "smart_cond"),
     (Role.CUSTOM_GRADIENT, "custom_gradient", "_eager_mode_decorator _graph_mode_decorator"),
     (Role.FUNCTION, "polymorphic_function def_function", "__call__ _get_concrete_function_garbage_collected"),
+    (Role.MAPPING, "util.nest", "map_structure"),
     (Role.TRACE, "func_graph", "func_graph_from_py_func"),
     (Role.RECOMPUTATION, "custom_gradient", "inner"),
     (Role.BOOKKEEPING, "stateful_random_ops", "get_global_generator"),
@@ -63,6 +68,11 @@ def arm_of(frame: FrameType, callee: FrameType | None) -> int | None:
     if name == "cond" and "pred_constant_value" in inner:
         return int(not inner["pred_constant_value"])
     return int("true_graph" in inner or "context_f" in own) if name == "cond" else None
+
+
+def keys_being_mapped(frame: FrameType) -> list[tuple[Any, ...]]:
+    """The keys and indices that lead to each item of a `map_structure`."""
+    return list(tf.__internal__.nest.yield_flat_paths(frame.f_locals["structure"][0]))
 
 
 def role_of_frame(frame: FrameType) -> Role | None:

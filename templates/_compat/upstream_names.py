@@ -18,6 +18,7 @@ _ALWAYS = {
     "smart_cond": "smart_cond()",
     "polymorphic_function": "__call__() _get_concrete_function_garbage_collected() _initialize()",
     "concrete_function": "_call_flat()",
+    "util.nest": "map_structure() structure=",
     "func_graph": "func_graph_from_py_func()",
     "custom_gradient": "inner() _eager_mode_decorator() _graph_mode_decorator() current_var_scope=",
     "control_flow_ops": "_pfor_impl()",
@@ -56,7 +57,10 @@ _KERAS_2 = {
     "saving_lib": "_is_keras_trackable() config_dict=",
     "saved_model.load": "_revive_layer_or_model_from_config()",
 }
-NEEDED = [*_ALWAYS.items(), *(_KERAS_3 if hasattr(tf.keras, "ops") else _KERAS_2).items()]
+
+
+def needed() -> list[tuple[str, str]]:
+    return [*_ALWAYS.items(), *(_KERAS_3 if hasattr(tf.keras, "ops") else _KERAS_2).items()]
 
 
 def code_of(module: Any) -> CodeType:
@@ -73,7 +77,7 @@ def missing() -> list[str]:
     """The names that the installed releases lack."""
     upstream = [name for name in sys.modules.copy() if name.startswith(("tensorflow.python.", "keras.", "tf_keras."))]
     lost = []
-    for ends, names in NEEDED:
+    for ends, names in needed():
         modules = (sys.modules[name] for name in upstream if name.endswith(tuple(f".{end}" for end in ends.split())))
         found = {name for module in modules for name in _names_in(code_of(module))}
         lost += [f"{name.rstrip('=')} in {ends.split()[0]}" for name in names.split() if name not in found]

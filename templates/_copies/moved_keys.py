@@ -1,18 +1,21 @@
 """Gives a pickle's variables to the requests that mean them but have other keys, and refuses the rest."""
 
-import sys
+import itertools
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from .. import _older_files
+from .._compat.bytecode import local
 from .._compat.keras import keras_layers
+from .._compat.libraries import is_library
 from .._engine.call import Call, Plugin
 from .._frames.heap_walk import Reach
 from .._frames.owners import kind_of
-from .._frames.sites import INSTALLED
+from .._frames.sites import SiteText
 from .._older_files import UNPLACED
 from .._saving.origins import origin_check
 from .._state.entries import Entry, Key, Place, VariableEntry
@@ -21,7 +24,15 @@ from .._state.store import Store
 _NEW_CODE = "Make a template of the new code, and give it the values with new.load(old.named_variables)."
 
 
-class Placing(Plugin):
+class SavedLines(dict[str, int]):
+    """For a copy: the line of each site, by its name."""
+
+
+def lines_of(keys: Iterable[Key]) -> dict[str, int]:
+    return {name: name.site.line for key in keys for name in key.place.sites if isinstance(name, SiteText)}
+
+
+class MovedKeys(Plugin):
     """Answers the requests that a copied store does not know."""
 
     def __init__(self, store: Store, is_same_code: bool) -> None:
@@ -46,16 +57,16 @@ class Placing(Plugin):
     def unrecorded(self, call: Call, key: Key, path: str, frame: FrameType) -> Entry | None:
         """Finds the entry by all but its turns, by the module that holds it, or by the user's own calls."""
         waiting = [(old, entry) for old, entry in self._saved.items() if self._is_waiting(call, old, entry)]
-        unplaced = key.place._replace(turns=UNPLACED)
         for old, _ in waiting:
-            if old.place == unplaced and old.keepers == key.keepers:
+            if _older_files.is_unplaced(old.place, key.place) and old.keepers == key.keepers:
                 return self._move(call, old)
         if key.keepers and (held := self._held_by_module(call, key, frame)):
             return held
         if self._is_same_code:
             return None
         alike = [(old, entry) for old, entry in waiting if not entry.is_kept and _what(old.place) == _what(key.place)]
-        if old_key := self._with_other_library_text(call, key, [old for old, _ in alike]):
+        keys = [old for old, _ in alike]
+        if old_key := self._with_other_library_text(call, key, keys) or _with_other_source(call, key, keys):
             return self._move(call, old_key)
         for old, entry in alike:
             is_another_turn = old.place.sites == key.place.sites
@@ -101,7 +112,7 @@ class Placing(Plugin):
             old, entry = known.get(id(variable), (None, None))
             if id(variable) in self._given or getattr(entry, "asked", None) is not None:
                 continue
-            if is_clear or is_librarys(site[0] if site else "") or (old and old.place.sites[:2] == site):
+            if is_clear or is_library(site[0] if site else "") or (old and old.place.sites[:2] == site):
                 self._given[id(variable)] = variable
                 if old:
                     return self._move(call, old)
@@ -122,11 +133,31 @@ class Placing(Plugin):
         self._holdings = []
 
 
+def _with_other_source(call: Call, key: Key, alike: list[Key]) -> Key | None:
+    """The key that has the same lines, if only one side had the source. Sites have other names without it."""
+    lines = {**call.store.part(SavedLines), **lines_of([key])}
+
+    def way(place: Place) -> list[Hashable]:
+        calls = zip(place.sites[::2], map(lines.get, place.sites[1::2]), strict=True)
+        # Without source, the call of a comprehension is a site too.
+        return [pair for pair, _ in itertools.groupby(calls)]
+
+    found = [old for old in alike if way(old.place) == way(key.place) and old.passes == key.passes]
+    found = [old for old in found if old.place.turns == key.place.turns and _lacks_source(old) != _lacks_source(key)]
+    # Several calls on one line run in the same order, unless a test chooses among them.
+    is_guarded = any(name.site.guards for name in key.place.sites if isinstance(name, SiteText))
+    return found[0] if found and not (is_guarded and found[1:]) else None
+
+
+def _lacks_source(key: Key) -> bool:
+    return any("@" in name.partition(": ")[0] for name in key.place.sites[1::2])
+
+
 def module_being_built(key: Key, frame: FrameType) -> Any:
     """The outside module that is running its one-time setup, if one is."""
     module, is_setup = None, False
     for outer, _ in traceback.walk_stack(frame) if key.keepers else ():
-        if id(outer.f_locals.get("self")) == key.keepers[-1]:
+        if id(local(outer, "self")) == key.keepers[-1]:
             module = outer.f_locals["self"]
             is_setup |= keras_layers.is_building(module, outer.f_code.co_name)
         if outer.f_globals.get("__name__") == "sonnet.src.once":
@@ -140,15 +171,8 @@ def _what(place: Place) -> Hashable:
 
 def _users_sites(place: Place, own_package: str) -> tuple[str, ...]:
     calls = zip(place.sites[::2], place.sites[1::2], strict=True)
-    own = (call for call in calls if call[0].partition(".")[0] == own_package or not is_librarys(call[0]))
+    own = (call for call in calls if call[0].partition(".")[0] == own_package or not is_library(call[0]))
     return tuple(part for call in own for part in call)
-
-
-def is_librarys(module: str) -> bool:
-    """By its package, since a new version may not have the module."""
-    package = module.partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package == "sonnet" or (file.startswith(INSTALLED) and not package.startswith("__"))
 
 
 def _own_variables(module: Any) -> list[tf.Variable]:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat.keras import keras_layers
+from .._compat.libraries import is_library
 from .._compat.tf import tf_copies
 from .._compat.tf1 import v1_scopes
 from .._engine.first_values.temporaries import Suspect
@@ -17,7 +18,7 @@ from .._frames.owners import kind_of
 from .._saving.uncalled_heads import refuse_to_lose
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import ChildEntry, InnerEntry, Store
-from .moved_keys import is_librarys
+from .moved_keys import SavedLines, lines_of
 
 _SCOPE_SETTINGS = ("initializer", "regularizer", "partitioner", "dtype", "custom_getter")
 
@@ -78,6 +79,7 @@ def state_of(store: Store, owned: Reach, reachable: Reach) -> dict[str, Any]:
             for key, entry in keyed
             if _may_ask_again(key, entry, copied)
         ],
+        "lines": {**store.part(SavedLines), **lines_of(key for key, _ in keyed)},
         "numbered": sorted(store.paths.numbered),
         "skippable": [{"place": _place_data(place), "count": count} for place, count in store.skippable.items()],
         "scope_numbers": [{**_key_data(key), "number": number} for key, number in store.scope_numbers.items()],
@@ -126,7 +128,7 @@ def _key_data(key: Key) -> dict[str, Any]:
 def _construction_data(store: Store, key: Key) -> dict[str, Any] | None:
     """Where a weight's layer was constructed, unless that depends on another package's text."""
     made_at = store.part(WeightKeys).construction_of(key)
-    return _key_data(made_at) if made_at and not any(map(is_librarys, made_at.place.sites[::2])) else None
+    return _key_data(made_at) if made_at and not any(map(is_library, made_at.place.sites[::2])) else None
 
 
 def _may_ask_again(key: Key, entry: Entry, copied: dict[int, Any]) -> bool:

@@ -18,7 +18,6 @@ from .._compat.tf import tf_copies, tf_tracing
 from .._engine.call import Call, Phase, Plugin, running
 from .._engine.checks import repeated_by
 from .._errors import PACKAGE, TemplateError, refusal
-from .._frames import object_ages
 from .._frames.heap_walk import Reach
 from .._frames.stack import current_task, follow, has_marks
 from .._state.entries import Key
@@ -68,7 +67,7 @@ class StandIns(Plugin):
 
     def is_anothers(self, layer: Any, call: Call) -> bool:
         """Whether `once` has given it a layer that the original has or will get."""
-        return not (self.shares or object_ages.is_newer(layer, call) or call.is_argument(layer))
+        return not (self.shares or call.is_older_than(layer) or call.is_argument(layer))
 
     def may_share(self, variable: Any) -> bool:
         """Whether it may use this variable of a captured layer all the same."""
@@ -132,7 +131,7 @@ class StandIns(Plugin):
             elif not any(each.is_from_once(child) for each in _calls()):
                 # It is newer than the walk, as the template of a method may be.
                 self.captures = Captures(self.function)
-                is_hidden = child not in self.captures.templates and not object_ages.is_newer(child, call)
+                is_hidden = child not in self.captures.templates and not call.is_older_than(child)
                 if is_hidden and not self.shares and child is not call.store:
                     raise self.bypassed(call, child.name, _BY_A_HIDDEN_WAY)
             self._others.add(child)
@@ -247,7 +246,7 @@ class _ThreadGuard(Plugin):
         """Called as an original runs."""
         is_elsewhere = all(each is not self._call for each in call.ancestors())
         is_started_here = is_elsewhere and all(each.store.is_inner or self._is_own(each) for each in call.ancestors())
-        if is_started_here and object_ages.is_newer(current_task(), self._call):
+        if is_started_here and self._call.is_older_than(current_task()):
             self._error = self._stand_ins.bypassed(self._call, call.store.name, _IN_A_THREAD)
             raise self._error
 

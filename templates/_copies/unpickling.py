@@ -5,7 +5,7 @@ from typing import Any
 
 from .._compat.keras import keras_layers
 from .._engine.first_values.temporaries import Suspect
-from .._engine.first_values.writes import watch_writes
+from .._engine.first_values.writes import Writes
 from .._engine.ownership import adoption
 from .._engine.place.constructions import WeightKeys
 from .._engine.tf1.scopes import open_scope
@@ -13,7 +13,7 @@ from .._keras import freezing
 from .._older_files import lost_regularizer, store_of_format_1
 from .._state.entries import Entry, Key, ObjectEntry, Place, VariableEntry
 from .._state.store import HasStore, InnerEntry, Store
-from .moved_keys import Placing
+from .moved_keys import MovedKeys, SavedLines
 
 _SCRIPT = ("__main__", "__mp_main__")  # A spawned worker runs the script under the second name.
 
@@ -42,11 +42,12 @@ def fill(store: Store, state: dict[str, Any], version: int, is_same_code: bool) 
         if keepers:
             entry.set_kept(True, pinned=keepers)
     for saved in state["skippable"]:
-        store.note_skippable(_place_from(saved["place"], script), saved["count"])
+        store.skippable[_place_from(saved["place"], script)] = saved["count"]
     for saved in state["scope_numbers"]:
         store.scope_numbers.update({Key(_place_from(saved["place"], script), saved["count"]): saved["number"]})
     store.paths.numbered.update(state["numbered"])
-    store.attach(Placing(store, is_same_code))
+    store.part(SavedLines).update(state.get("lines", {}))
+    store.attach(MovedKeys(store, is_same_code))
     store.retired += map(store.paths.take, state.get("retired", []))
     for entry in store.objects:
         adoption.follow(store, entry, [], set())
@@ -85,7 +86,7 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
         if saved.get("suspect"):
             entry.checks += (Suspect.from_data(saved["suspect"]),)
         if saved["is_guarded"] or entry.checks:
-            watch_writes(entry, saved["is_guarded"])
+            entry.checks += (Writes(entry, saved["is_guarded"]),)
     if keeper is not None:
         entry.set_kept(True, keeper, pinned=(keeper,))
         if not saved["in_keras"]:

@@ -15,7 +15,7 @@ from .creating.creation import make, outside_traces, shape_and_dtype
 from .creating.scratch import is_fresh, make_fresh
 from .first_values.initial_values import CallableShape
 from .first_values.temporaries import LearningRate, Suspect, check_not_a_metric
-from .first_values.writes import watch_writes
+from .first_values.writes import Writes
 from .ownership import caches
 from .ownership.recording import find_again, hand_to_layer, new_entry, note_functions, record
 from .place.requests import Request
@@ -111,7 +111,9 @@ def _record(request: Request, next_creator: tf_graphs.Creator, options: dict[str
     owners = request.owners or owners_in(all_methods(request.frame, call.frame), call.instance)
     has_owner = bool(owners) and (not call.is_outside(owners[-1]) or entry.restored_at is not None)
     if has_owner or entry.check_of(Suspect):
-        watch_writes(entry, has_owner, {step.site.function for step in request.stack.steps})
+        entry.checks += (
+            Writes(entry, has_owner, {step.site.function for step in request.stack.steps}, request.is_librarys),
+        )
     record(request, entry, trainable)
     caches.watch(request, entry, entry.value)
     return entry

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from .._compat.tf.tf_graphs import SCOPE
 from .._errors import TemplateError, refusal
-from .._frames import object_ages
 from .._frames.heap_walk import Reach
+from .._frames.object_ages import Ages
 from .._frames.stack import location
 from .._state.entries import Entry, Key, VariableEntry
 from .._state.store import Store
@@ -105,6 +105,7 @@ class Call:
         self.store = store
         self.roots = roots  # The function, its arguments and its keyword arguments.
         self.scopes = scopes  # Where this thread keeps its current variable scope.
+        self.ages = running.ages  # Those of its own thread.
         self.passes = Passes()  # How often each place and name has been passed.
 
     @property
@@ -208,13 +209,16 @@ class Call:
         """The names that Keras has made up since the outermost call began, by id."""
         return self.parent.counted_names() if self.parent else self.part(_CountedNames)
 
+    def is_older_than(self, item: object) -> bool:
+        return self.ages.is_newer(item, self)
+
     def is_outside(self, owner: object) -> bool:
         """Whether an object was there before the call, or belongs to `once`."""
         if id(owner) not in (known := self.part(_Ages)):
             objects = self.store.objects
-            is_old = not object_ages.is_newer(owner, self)
+            is_old = not self.is_older_than(owner)
             # Only a `once` object that is itself new can hold a new object.
-            is_kept = not is_old and objects and object_ages.is_newer(objects[-1], self) and self.is_from_once(owner)
+            is_kept = not is_old and objects and self.is_older_than(objects[-1]) and self.is_from_once(owner)
             known[id(owner)] = (owner, bool(is_old or is_kept))
         return known[id(owner)][1]
 
@@ -276,6 +280,9 @@ class _Running(threading.local):
     """The innermost call in this thread."""
 
     call: Call | None = None
+
+    def __init__(self) -> None:
+        self.ages = Ages()
 
 
 running = _Running()

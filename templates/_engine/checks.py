@@ -5,7 +5,7 @@ from types import FrameType
 from .._compat.roles import Role
 from .._errors import TemplateError, refusal
 from .._frames import idioms
-from .._frames.loops import value_of
+from .._frames.names import value_of
 from .._frames.owners import has_folder
 from .._frames.stack import Stack
 from .._numbering import split_number

@@ -1,12 +1,13 @@
 """A first call either builds its template, or leaves it as it was (rule 10). Several may run at once."""
 
 import functools
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 from .._compat.keras import keras_layers
 from .._compat.libraries import is_placeholder_class
 from .._compat.tf import tf_ops
+from .._frames.names import is_op
 from .._state.entries import Entry
 from .._state.store import ChildEntry, InnerEntry
 from .call import BEFORE_FIRST_CALLS, Call
@@ -100,7 +101,12 @@ def _may_make_variables(lazy: Any) -> bool:
     """False for a generator that calls nothing but TensorFlow's ops and layers that have been built."""
     if not (frame := getattr(lazy, "gi_frame", None)):
         return type(lazy) is not GeneratorType
-    names = [name for name in frame.f_code.co_names if name not in ("ag__", "converted_call", "ld")]
+    names = frame.f_code.co_names
     values = [*frame.f_locals.values(), *(frame.f_globals.get(name) for name in names)]
-    is_code = (callable(value) and not getattr(value, "built", False) for value in values)
-    return any(is_code) or any(name[0].isupper() or name == "get_variable" or name == "layers" for name in names)
+    for module in values:
+        is_searched = (
+            issubclass(type(module), ModuleType) and vars(module).get("converted_call") is None
+        )  # AutoGraph's.
+        found = (getattr(module, name, None) for name in names) if is_searched else ()
+        values += [value for value in found if all(value is not other for other in values)]
+    return any(callable(value) and not (getattr(value, "built", False) or is_op(value)) for value in values)

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from .._compat.keras import keras_state
 from .._compat.tf import tf_graphs
-from .._frames import object_ages
 from .._frames.owners import has_folder
 from .._frames.stack import follow
 from .._state.entries import Key, ObjectEntry, Place, VariableEntry
@@ -18,7 +17,7 @@ from .._state.store import HasStore
 from .call import Call, Mode, Phase
 from .checks import check_new
 from .creating.creation import create_scratch, make, outside_traces
-from .first_values.writes import watch_writes
+from .first_values.writes import Writes
 from .ownership import adoption
 from .ownership.recording import check_may_be_new, find_again, note_functions, path_for
 from .place.requests import Asker, Request
@@ -86,7 +85,7 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
     entry = ObjectEntry(value=value, where=call.where(frame), is_kept=True)
     call.is_making(entry)
     claim(call, entry)
-    older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not object_ages.is_newer(leaf, call)]
+    older = [leaf for leaf in tf.nest.flatten(value) if has_folder(leaf) and not call.is_older_than(leaf)]
     with call.store.lock:
         _list(call, entry, name, made, older)
         note_functions([entry, *(part for part, _ in made)], follow(frame, call.frame).marks)
@@ -95,7 +94,7 @@ def _make(call: Call, factory: Callable[[], Any], name: str | None, key: Key, fr
 
 def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: list[Any]) -> None:
     store, value, folder = call.store, entry.value, call.scope.folder
-    if isinstance(value, tf.Variable) and not made and object_ages.is_newer(value, call):
+    if isinstance(value, tf.Variable) and not made and call.is_older_than(value):
         # A copy, or one of a subclass, which TensorFlow's creators do not hear of.
         made.append((VariableEntry(value=value, where=entry.where, is_kept=True), Asker(call, None, call.frame)))
     layers = list(filter(has_folder, tf.nest.flatten(value)))
@@ -116,7 +115,7 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: 
     for part, asker in adoption.without_replaced(store, value, made):
         store.add(part)
         if part.restored_at is not None and asker.owners:
-            watch_writes(part, has_owner=True)
+            part.checks += (Writes(part, has_owner=True),)
     if entry.path:
         adoption.follow(store, entry, older, {id(part.value) for part, _ in made})
         store.add(entry)

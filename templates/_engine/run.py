@@ -1,6 +1,7 @@
 """Runs a template's function: sets up the call, and leaves nothing of it behind."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable
 from types import FrameType, MethodType
@@ -13,8 +14,7 @@ from .._compat.keras.keras_state import watch_layers
 from .._compat.tf import tf_graphs, tf_tracing
 from .._compat.tf.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
 from .._errors import TemplateError, refusal
-from .._frames.object_ages import next_number, running_calls
-from .._frames.sites import remembered_source
+from .._frames.sites import converting
 from .._frames.stack import follow
 from .._frames.tracebacks import readable
 from .._state.entries import ObjectEntry, VariableEntry
@@ -30,6 +30,8 @@ from .ownership.unseen_children import list_from_thread, note_traced
 from .place import constructions
 from .tf1.scopes import OpenedScopes, open_scope, store_to_run
 from .thread_locks import wait_until_built
+
+_NO_CALL = Call(Store(""), (None, (), {}))  # For a call that is interrupted before it has begun.
 
 
 @tf_tracing.unconverted
@@ -53,10 +55,12 @@ def run(
         return stand_in(*args, **kwargs)
     if store.graph or not is_eager:
         _check_graph(store)
-    call = Call(store, (function, args, kwargs), scopes)
-    call.layer = watch_layers(WATCHER)
+    ages, call = None if outer_call else running.ages, _NO_CALL
     try:
-        running_calls[call] = next_number()
+        if ages:
+            gc.callbacks.append(ages.callback)
+        call = Call(store, (function, args, kwargs), scopes)
+        call.layer = watch_layers(WATCHER)
         if not store.built:
             first_call.begin(call)
         if parent:
@@ -84,11 +88,15 @@ def run(
             raise error.with_traceback(readable(error.__traceback__, caller))  # noqa: B904
         raise
     finally:
-        # No function is called here, so that Ctrl-C cannot come between these.
+        # No Python function is called here, so that Ctrl-C cannot come between these.
         running.call, thread[CREATORS] = outer_call, outer_creators
         scopes[SCOPE], scopes[SCOPE_COUNTS] = outer_scope, outer_counts
         call.frame = call.parts = None
-        del running_calls[call]
+        if ages and ages.callback in gc.callbacks:
+            gc.callbacks.remove(ages.callback)
+            if ages.lists or ages.folded:
+                ages.lists.clear()
+                ages.folded.clear()
     for joined in call.plugins:
         joined.returned(call, template, result)
     return result
@@ -165,7 +173,10 @@ def _trace(template: HasStore, call: Call, caller: FrameType) -> Any:
                 stack.enter_context(tf_graphs.creators([*tf_graphs.lasting_creators(call.store.graph), ours]))
         if not tf_tracing.caller_wants_autograph(caller):
             return function(*args, **kwargs)
-        stack.enter_context(remembered_source(getattr(function, "func", function)))
+        if not stack.enter_context(
+            converting(getattr(function, "func", function), not (call.parent and call.parent.graph))
+        ):
+            return function(*args, **kwargs)
         try:
             return tf_tracing.call_converted(function, args, kwargs)
         except Exception as error:

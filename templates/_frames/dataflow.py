@@ -1,18 +1,18 @@
 """Follows a value back through the source of the frames on the stack, to the arguments of the template's function."""
 
 import ast
-from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, ModuleType
 
 import numpy as np
 
-from .loops import value_of
+from .names import draws, gives_only_a_shape, value_of
 from .stack import Step
-from .syntax import Function, arguments_for, computed_from, is_random_name, last_name
+from .syntax import Function, arguments_for, computed_from
 
 
-def first_argument(step: Step) -> list[ast.AST]:
+def _value_given(step: Step) -> list[ast.AST]:
     """The value in `tf.Variable(value)` or `variable.assign(value)`."""
     call = step.site.node
     if not isinstance(call, ast.Call):
@@ -30,40 +30,38 @@ def trace_back(steps: Sequence[Step], only_numbers: bool) -> tuple[set[str] | No
     """
     steps = [step for step in steps if step.site.name]
     reached: set[tuple[Function, str]] = set()
-    is_random, inner = False, None
+    is_drawn, inner = False, None
     for step in steps:
         site, call = step.site, step.site.node
         if not (isinstance(call, ast.Call) and site.function):
-            return None, is_random or _draws(step.frame.f_code, step.frame.f_globals)
+            return None, is_drawn or _code_draws(step.frame)
         passed = [name for function, name in reached if function is inner]
-        start = (
-            [node for name in passed for node in arguments_for(call, inner, name)] if inner else first_argument(step)
-        )
+        start = [node for name in passed for node in arguments_for(call, inner, name)] if inner else _value_given(step)
         is_followed: Callable[[str], bool] = _is_number_in(step.frame) if only_numbers else bool
-        nodes, parameters = computed_from(site.source, start, is_followed)
-        is_random = is_random or any(_is_random(node, step.frame) for node in nodes)
+        nodes, parameters = computed_from(site.source, start, is_followed, functools.partial(_value_parts, step.frame))
+        is_drawn = is_drawn or any(draws(value_of(node, step.frame)) for node in nodes)
         reached = {pair for pair in reached if pair[0] is not inner} | parameters
         inner = site.function
-    return {name for function, name in reached if function is inner}, is_random
+    return {name for function, name in reached if function is inner}, is_drawn
 
 
 def _is_number_in(frame: FrameType) -> Callable[[str], bool]:
     return lambda name: isinstance(value_of(name, frame), (float, np.ndarray, np.floating))
 
 
-def _is_random(node: ast.AST, frame: FrameType) -> bool:
-    if not isinstance(node, (ast.Name, ast.Attribute)):
-        return False
-    value = value_of(node, frame)
-    code = getattr(value, "__code__", None) or getattr(type(value).__call__, "__code__", None)
-    namespace = getattr(value, "__globals__", {})
-    is_users = isinstance(code, CodeType) and not str(namespace.get("__name__")).startswith(("tensorflow", "numpy"))
-    return is_random_name(last_name(node)) or (is_users and _draws(code, namespace))
+def _value_parts(frame: FrameType, node: ast.AST) -> Iterable[ast.AST]:
+    """The parts of an expression whose values, and not just whose shapes, go into it."""
+    if gives_only_a_shape(node, frame):
+        return ()
+    if isinstance(node, ast.Call) and any(draws(value_of(part, frame), 0) for part in ast.walk(node.func)):
+        # The other arguments of a random op are its shape, range or seed.
+        return [node.func, *(keyword.value for keyword in node.keywords if keyword.arg in ("mean", "loc"))]
+    return ast.iter_child_nodes(node)
 
 
-def _draws(code: Any, namespace: dict[str, Any], depth: int = 2) -> bool:
-    """Whether a function names a source of random numbers, itself or in a function that it calls."""
-    helpers = (getattr(namespace.get(name), "__code__", None) for name in code.co_names if depth)
-    inner = [other for other in (*helpers, *code.co_consts) if isinstance(other, CodeType)]
-    names = (*code.co_names, *code.co_freevars, *code.co_varnames)
-    return any(map(is_random_name, names)) or any(_draws(other, namespace, max(depth - 1, 0)) for other in inner)
+def _code_draws(frame: FrameType) -> bool:
+    """For code without source."""
+    code = frame.f_code
+    values = [value_of(name, frame) for name in (*code.co_names, *code.co_varnames, *code.co_freevars)]
+    modules = [vars(value) for value in values if issubclass(type(value), ModuleType)]
+    return any(map(draws, [*values, *(module.get(name) for module in modules for name in code.co_names)]))

@@ -114,7 +114,7 @@ def _is_foreign(module: object) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> dict[str, None]:
+def names_in(code: CodeType) -> dict[str, None]:
     """The globals and attributes that some code uses, with those of the functions in it."""
     for each in (codes := [code]):
         codes += [value for value in each.co_consts if isinstance(value, CodeType)]
@@ -124,7 +124,7 @@ def _names_in(code: CodeType) -> dict[str, None]:
 def captured_by(function: FunctionType) -> dict[str, Any]:
     """The globals that a function uses, in alphabetical order, and then its closure."""
     namespace, code = function.__globals__, function.__code__
-    names = () if _is_foreign(namespace.get("__name__")) else sorted(_names_in(code))
+    names = () if _is_foreign(namespace.get("__name__")) else sorted(names_in(code))
     captured = {name: namespace[name] for name in names if name in namespace}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The name has not been bound yet.
@@ -136,7 +136,7 @@ def _globals_used(function: FunctionType) -> Iterator[Any]:
     """Also through the modules that it uses, as in `zoo.encoder`. Of a library's module, only the classes."""
     if _is_foreign(function.__globals__.get("__name__")):
         return
-    names, namespaces = _names_in(function.__code__), [function.__globals__]
+    names, namespaces = names_in(function.__code__), [function.__globals__]
     for namespace in namespaces:
         is_foreign = _is_foreign(namespace.get("__name__"))
         for value in (namespace[name] for name in names if name in namespace):

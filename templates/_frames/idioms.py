@@ -65,12 +65,9 @@ def reads_its_target(site: Site) -> bool:
     """`v.assign(v + 1)`."""
     if not (isinstance(call := site.node, ast.Call) and isinstance(call.func, ast.Attribute)):
         return False
-    nodes = computed_from(site.source, [*call.args, *(keyword.value for keyword in call.keywords)], _is_not_self)[0]
+    values = [*call.args, *(keyword.value for keyword in call.keywords)]
+    nodes = computed_from(site.source, values, lambda name: name != _name_of_self(site))[0]
     return ast.unparse(call.func.value) in {ast.unparse(n) for n in nodes if isinstance(n, (ast.Name, ast.Attribute))}
-
-
-def _is_not_self(name: str) -> bool:
-    return name != "self"
 
 
 def is_repeated_by_gradient(site: Site) -> bool:

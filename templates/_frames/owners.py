@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat.bytecode import first_argument
+from .._compat.bytecode import first_argument, has_own_locals
 from .._compat.keras import keras_layers
 from .sites import describe, known
 
@@ -61,6 +61,8 @@ def all_methods(frame: FrameType | None, stop: FrameType | None) -> list[FrameTy
 
 
 def _is_method_of_its_first_argument(frame: FrameType) -> bool:
+    if not has_own_locals(frame.f_code):
+        return False
     method = getattr(type(first_argument(frame)), frame.f_code.co_name.removeprefix("tf__"), None)
     code = getattr(inspect.unwrap(method), "__code__", None) if callable(method) else None
     return code is not None and code.co_varnames[:1] == frame.f_code.co_varnames[:1]

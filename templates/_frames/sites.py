@@ -9,47 +9,69 @@ import dis
 import functools
 import linecache
 import re
-import sysconfig
 import weakref
 import zlib
 from collections.abc import Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from .._compat.bytecode import instructions_of, is_call, lacks_columns
-from .._compat.libraries import KERAS_PACKAGES
+from .._compat.bytecode import has_own_locals, instructions_of, is_call, lacks_columns, line_of_instruction
+from .._compat.libraries import KERAS_PACKAGES, is_library
 from .._compat.roles import role_of
 from .._compat.tf import tf_tracing
 from .._errors import PACKAGE, TemplateError
 from .autograph import before_conversion, is_users_call, lambda_of, original_of
-from .loops import loops_around
+from .loops import Loop, loops_and_guards
 from .source import Source, parse
 from .syntax import function_around, guards_of
+from .written_loops import loops_around
 
 _LIBRARIES = ("tensorflow", *KERAS_PACKAGES)
-INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 _OURS = f"{PACKAGE}._"
 # Sonnet has a decorator that makes one call eagerly and another in a graph.
 _PASSING_ON = (_OURS, "sonnet.src.utils")
 _ARM = re.compile(r"\b(?:if_(true|false)|(true|false)_fn)\b")
 
 
+class SiteText(str):
+    """A site's name or location, which leads back to the site. In a pickle it is plain text."""
+
+    site: Site
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> SiteText:
+        return self
+
+
 class Site:
     """A call in the user's code. Its `name` is empty if it is no call, or if the other mode has no such call."""
 
     is_blind = False  # Whether it cannot be matched with its site in the other mode, for want of source positions.
+    has_own_locals = True  # Whether its frame's names can be read directly.
     statement = ""  # In place of a name: the text of a statement that runs code without a call, as `for` does.
 
     def __init__(self, name: str, location: str, source: Source, node: ast.AST | None = None) -> None:
-        self.name, self.location, self.source = name, location, source
+        self.name, self.location, self.source = self._text(name), self._text(location), source
         self.node = node  # The call, or else its statement. None if there is no source.
         self.function = function_around(source, node) if node else None
         self.definition = node and next((n for n in source.ancestors(node) if isinstance(n, ast.FunctionDef)), None)
-        self.loops = tuple(loops_around(source, node)) if node else ()
-        # An installed layer takes the same branches whenever it is given the same arguments.
-        self.guards = guards_of(source, node, self.function) if node and not location.startswith(INSTALLED) else []
+        self.loops: tuple[Loop, ...] = tuple(loops_around(source, node)) if node else ()
+        self.guards = guards_of(source, node, self.function) if node else []  # The tests that decide whether it runs.
         if isinstance(node, ast.stmt):
-            self.statement = source.describe_statement(node)
+            self.statement = self._text(source.describe_statement(node))
+
+    def _text(self, text: str) -> str:
+        found = SiteText(text)
+        found.site = self
+        return found if text else ""
+
+    @property
+    def line(self) -> int:
+        """The line of its call instruction, which is the same with and without source."""
+        is_call = isinstance(self.node, ast.Call)
+        return line_of_instruction(self.node) if is_call else int(self.location.rpartition(":")[2])
 
 
 class Code:
@@ -63,15 +85,28 @@ class Code:
         self.is_method = code.co_varnames[: code.co_argcount][:1] == ("self",) and not module.startswith(_OURS)
         self.is_notable = bool(not self.is_library or self.role or self.is_method)
         self.sites: dict[Hashable, Site] = {}
-        file = code.co_filename
-        self.lines = [] if self.is_library else _remembered.get(file) or linecache.getlines(file, namespace)
+        self._is_users = not is_library(module)
+        self._remembered = _remembered.get(code.co_filename)
+        self._namespace = {"__name__": module, "__loader__": namespace.get("__loader__")}  # For a file in an archive.
         self._code = weakref.ref(code, functools.partial(known.pop, id(code)))
+
+    @functools.cached_property
+    def lines(self) -> list[str]:
+        """The text of its file as it was compiled. Empty if that is not to be had."""
+        code = self._code()
+        assert code is not None
+        cached = linecache.getlines(code.co_filename, self._namespace)
+        if self.generated or not self._is_users:
+            return cached
+        linecache.checkcache(code.co_filename)
+        texts = filter(None, (self._remembered, cached, linecache.getlines(code.co_filename, self._namespace)))
+        return next((lines for lines in texts if parse("".join(lines)).is_source_of(code)), [])
 
     @functools.cached_property
     def _index(self) -> tuple[Source, list[dis.Instruction], dict[int, list[ast.AST]]]:
         code = self._code()
         assert code is not None
-        source = parse("".join(linecache.getlines(code.co_filename) if self.is_library else self.lines))
+        source = parse("".join(self.lines))
         return source, instructions_of(code), source.locate(code)
 
     def _running(self, frame: FrameType) -> tuple[dis.Instruction, list[ast.AST]]:
@@ -112,6 +147,11 @@ class Code:
             code = frame.f_code
             digest = zlib.crc32(repr((code.co_code, code.co_names, getattr(op, "positions", None))).encode())
             site = Site(f"{code.co_name}@{code.co_firstlineno}: {digest:x}+{op.offset}", site.location, site.source)
+        if not (self.lines or self.generated):
+            site.loops, site.guards = loops_and_guards(frame.f_code, op.offset)
+        site.has_own_locals = has_own_locals(frame.f_code)
+        if not self._is_users:
+            site.guards = []  # A library's layer takes the same branches whenever it is given the same arguments.
         site.is_blind |= bool(self._index[0].on_line) and lacks_columns(op)
         self.sites[key] = site
         return site
@@ -187,20 +227,32 @@ def remember_source(function: Any, in_a_call: bool) -> None:
 
 
 @contextlib.contextmanager
-def remembered_source(function: Any) -> Iterator[None]:
-    """Shows AutoGraph the function's file as it was, if it has been edited or deleted since."""
+def converting(function: Any, is_outermost: bool) -> Iterator[bool]:
+    """Keeps AutoGraph to the code that was imported, since it reads the files again. Says whether it can convert."""
     code = getattr(function, "__code__", None)
-    if isinstance(code, CodeType) and (lines := describe(code, function.__globals__).lines):
-        file = code.co_filename
-        linecache.checkcache(file)
-        if linecache.getlines(file) != lines:
-            linecache.cache[file] = (0, None, lines, file)
-            try:
-                yield
-            finally:
-                linecache.cache.pop(file, None)
-            return
-    yield
+    with contextlib.ExitStack() as stack:
+        if isinstance(code, CodeType) and not (described := describe(code, function.__globals__)).is_library:
+            if not described.lines:
+                yield False
+                return
+            linecache.checkcache(file := code.co_filename)
+            if linecache.getlines(file) != described.lines:
+                # AutoGraph refreshes the cached text of any file that a module says is its own.
+                stack.callback(function.__globals__.update, __file__=function.__globals__.get("__file__"))
+                stack.callback(linecache.cache.pop, file, None)
+                function.__globals__["__file__"] = f"{file} (as imported)"
+                linecache.cache[file] = (0, None, described.lines, file)
+        before = set(map(id, tf_tracing.converted_codes())) if is_outermost else None
+        yield True
+        for new in tf_tracing.converted_codes() if before is not None else ():
+            if id(new) not in (before or ()) and not parse("".join(linecache.getlines(new.co_filename))).is_source_of(
+                new
+            ):
+                tf_tracing.forget_conversion(new)
+                raise TemplateError(
+                    f"{new.co_filename} has been edited since it was imported, so a trace would run other code than an "
+                    f"eager call of {new.co_name}. Reload that module, or start Python again."
+                )
 
 
 def _location(frame: FrameType) -> str:

@@ -1,6 +1,7 @@
 """Finds the call expression in the source that a bytecode instruction runs."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import collections
@@ -12,6 +13,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from types import CodeType
+from typing import Any
 
 from .._compat import bytecode
 from .._compat.tf.tf_tracing import conversion_lock
@@ -30,7 +32,8 @@ class Source:
         self._ending_at: dict[tuple[int | None, int | None], ast.AST] = {}
         self._calls_of: dict[str, list[ast.Call]] = collections.defaultdict(list)
         self._descriptions: dict[ast.AST, str] = {}
-        pending: list[tuple[ast.AST, str]] = [(_tree_of(text), "")]
+        self._tree, self._compiled = _tree_of(text), dict[int, list[CodeType]]()
+        pending: list[tuple[ast.AST, str]] = [(self._tree, "")]
         while pending:
             node, function = pending.pop()
             if isinstance(node, (ast.stmt, ast.expr)):
@@ -46,6 +49,22 @@ class Source:
             for child in reversed(list(ast.iter_child_nodes(node))):
                 self.parents[child] = node
                 pending.append((child, function))
+
+    def is_source_of(self, code: CodeType) -> bool:
+        """Whether compiling the text gives that code. It does not after an edit, or if the file is another."""
+        flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        if flags not in self._compiled:
+            self._compiled[flags] = _codes_of(self._tree, flags)
+        start = (code.co_name, code.co_firstlineno)
+        others = [other for other in self._compiled[flags] if (other.co_name, other.co_firstlineno) == start]
+        prints = (bytecode.fingerprint(other, self._asserting_lines) for other in others)
+        return code in others or bytecode.fingerprint(code, self._asserting_lines) in prints
+
+    @functools.cached_property
+    def _asserting_lines(self) -> set[int]:
+        """Pytest compiles other code for these."""
+        nodes = (node for node in self.parents if isinstance(node, ast.Assert))
+        return {line for node in nodes for line in range(node.lineno, (node.end_lineno or 0) + 1)}
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node and all that enclose it, innermost first."""
@@ -113,6 +132,18 @@ def parse(text: str) -> Source:
     """The one `Source` of this text, in every thread: a node means nothing in another tree."""
     with conversion_lock:
         return _in_use.get(text) or _in_use.setdefault(text, Source(text))
+
+
+def _codes_of(tree: Any, flags: int) -> list[CodeType]:
+    try:
+        with conversion_lock, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            codes = [compile(tree, "", "exec", flags, dont_inherit=True)]
+    except SyntaxError:
+        return []
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return codes
 
 
 def _tree_of(text: str) -> ast.AST:

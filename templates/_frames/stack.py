@@ -6,8 +6,9 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
+from .._compat.libraries import is_library
 from .._compat.roles import REPEATING, Role
-from .sites import INSTALLED, Site, describe, known
+from .sites import Site, describe, known
 
 new_tuple = tuple.__new__  # Three times as fast as a named tuple's own constructor.
 
@@ -88,13 +89,13 @@ def current_task() -> object:
 
 
 def location(frame: FrameType | None, stop: FrameType | None = None) -> str:
-    """The user's file and line for a message: the nearest, unless an installed package has that."""
-    installed: str | None = None
+    """The user's file and line for a message: the nearest, unless a library has that."""
+    in_library: str | None = None
     while frame is not stop and frame is not None:
         if not (code := describe(frame.f_code, frame.f_globals)).is_library:
             site = code.sites.get(frame.f_lasti) or code.site(frame)
-            if site.name and not site.location.startswith(INSTALLED):
+            if site.name and not is_library(frame.f_globals.get("__name__")):
                 return site.location
-            installed = installed or site.location
+            in_library = in_library or site.location
         frame = frame.f_back
-    return installed or (location(stop) if stop else "an unknown line")
+    return in_library or (location(stop) if stop else "an unknown line")

@@ -3,7 +3,6 @@
 import ast
 import collections
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator
 
 from .._compat.bytecode import COMPREHENSIONS
@@ -12,21 +11,9 @@ from .source import Source
 FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 Function = ast.FunctionDef | ast.Lambda
 
-# Their results depend on a value's shape and dtype alone.
-_SHAPE_ONLY = {"shape", "dtype", "ndim", "size", "rank", "get_shape", "len", "zeros_like", "ones_like", "isinstance"}
-_RANDOM = re.compile(r"rand|rng|^(standard_|truncated_)?(normal|uniform)$|^(choice|permutation|rvs)$", re.IGNORECASE)
-
 
 def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
-
-
-def is_random_name(name: str) -> bool:
-    return bool(_RANDOM.search(name)) and not name.endswith("rand_like") and "operand" not in name
-
-
-def mentions_random(node: ast.AST) -> bool:
-    return any(is_random_name(last_name(part)) for part in ast.walk(node))
 
 
 def texts_in(*nodes: ast.AST) -> set[str]:
@@ -125,27 +112,20 @@ def _may_jump(statement: ast.AST, jumps: type | tuple[type, ...]) -> bool:
     return isinstance(statement, jumps) or any(_may_jump(part, jumps) for part in ast.iter_child_nodes(statement))
 
 
-def _value_nodes(node: ast.AST, into_random: bool) -> Iterator[ast.AST]:
-    """The parts of an expression whose values, and not just whose shapes, go into it."""
-    callee = node.func if isinstance(node, ast.Call) else node
-    if isinstance(node, (ast.Call, ast.Attribute)) and last_name(callee) in _SHAPE_ONLY:
-        return
+def _value_nodes(node: ast.AST, parts_of: Callable[[ast.AST], Iterable[ast.AST]]) -> Iterator[ast.AST]:
     yield node
-    if isinstance(node, ast.Call) and mentions_random(callee) and not into_random:
-        # The other arguments of a random op are its shape, range or seed.
-        centres = [keyword.value for keyword in node.keywords if keyword.arg in ("mean", "loc")]
-        parts: Iterable[ast.AST] = [callee, *centres]
-    else:
-        parts = ast.iter_child_nodes(node)
-    for part in parts:
-        yield from _value_nodes(part, into_random)
+    for part in parts_of(node):
+        yield from _value_nodes(part, parts_of)
 
 
 def computed_from(
-    source: Source, start: Iterable[ast.AST], is_followed: Callable[[str], bool] = bool, into_random: bool = False
+    source: Source,
+    start: Iterable[ast.AST],
+    is_followed: Callable[[str], bool] = bool,
+    parts_of: Callable[[ast.AST], Iterable[ast.AST]] = ast.iter_child_nodes,
 ) -> tuple[list[ast.AST], set[tuple[Function, str]]]:
     """The code that goes into the values of some expressions, and the parameters that it starts from."""
-    nodes = [part for node in start for part in _value_nodes(node, into_random)]
+    nodes = [part for node in start for part in _value_nodes(node, parts_of)]
     parameters, seen = set(), set(nodes)
     for name in nodes:
         function = function_around(source, name) if isinstance(name, ast.Name) and is_followed(name.id) else None
@@ -154,7 +134,7 @@ def computed_from(
             for value in values:
                 is_earlier = vars(value).get("end_lineno", 0) < name.lineno or _share_a_statement(source, name, value)
                 if is_earlier and value not in seen:
-                    nodes += (more := list(_value_nodes(value, into_random)))
+                    nodes += (more := list(_value_nodes(value, parts_of)))
                     seen.update(more, [value])
             if is_parameter := name.id in parameters_of(function):
                 parameters.add((function, name.id))
@@ -177,3 +157,9 @@ def arguments_for(call: ast.Call, function: Function, parameter: str) -> list[as
         return everything
     given = dict(zip(names, call.args, strict=False)) | {str(keyword.arg): keyword.value for keyword in call.keywords}
     return [given[parameter]] if parameter in given else []
+
+
+@functools.lru_cache(maxsize=256)
+def names_set_in(statement: ast.AST) -> set[str]:
+    targets = (target for node in (statement, *own_nodes(statement)) for target, _ in stores_of(node))
+    return {name for target in targets for name in _roots(target)}

@@ -2,21 +2,20 @@
 
 import enum
 import itertools
-import re
 from types import FrameType
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from .._compat import hidden_loops, sonnet_calls
+from .._compat.bytecode import local
 from .._compat.keras import keras_layers
 from .._compat.roles import Role
 from .._compat.tf import tf_graphs
+from .._compat.tf.tf_tracing import is_thrown_away
 from .._engine.call import Call, Mode
 from .._engine.creating import creation
 from .._frames.stack import Mark, Stack, follow
-
-_THROWN_AWAY = re.compile("^build$|scratch_graph")  # The names of graphs that only make variables or find shapes.
 
 
 class Enclosure(enum.Enum):
@@ -38,7 +37,7 @@ class Situation(NamedTuple):
 def situation_of(call: Call, frame: FrameType | None) -> Situation | None:
     """None for a rehearsal: code that runs only to make something or to learn its shapes, and not on every call."""
     graphs, stack = _inner_graphs(call), follow(frame, call.frame)
-    if call.mode is Mode.KEEP or any(_THROWN_AWAY.search(getattr(graph, "name", "")) for graph in graphs):
+    if call.mode is Mode.KEEP or any(is_thrown_away(graph) for graph in graphs):
         return None
     if any(_is_building(method, call) for method in stack.methods):
         return None
@@ -57,7 +56,7 @@ def situation_of(call: Call, frame: FrameType | None) -> Situation | None:
 
 def _is_building(method: FrameType, call: Call) -> bool:
     name = method.f_code.co_name
-    if name in ("__call__", "call") or (owner := method.f_locals.get("self")) is call.instance:
+    if name in ("__call__", "call") or (owner := local(method, "self")) is call.instance:
         return False
     return keras_layers.is_building(owner, name) and (keras_layers.is_layer(owner) or sonnet_calls.is_module(owner))
 

@@ -16,13 +16,13 @@ from collections.abc import Container, Hashable, Iterable
 from types import FrameType
 from typing import Any
 
+from .._compat.bytecode import local
 from .._compat.keras import keras_layers, keras_state
 from .._engine.call import Call, Plugin
 from .._engine.ownership.adoption import contents_of
 from .._engine.place import constructions
 from .._engine.place.turns import count_pass
 from .._errors import PACKAGE, TemplateError
-from .._frames import object_ages
 from .._frames.owners import has_folder, owners_in
 from .._frames.stack import follow
 from .._numbering import base_of, numbered, without_numbers
@@ -113,7 +113,7 @@ class Blocks(Plugin):
         for owner in owners:
             if (has_folder(owner) or call.store.paths.folder_of(owner)) and not template_in(owner):
                 if id(owner) not in self._blocks:
-                    frames = (frame for frame in reversed(methods) if frame.f_locals.get("self") is owner)
+                    frames = (frame for frame in reversed(methods) if local(frame, "self") is owner)
                     parent = blocks[-1] if blocks else None
                     self._add(call, owner, parent, next(frames, sys._getframe()), is_in_the_open)
                 blocks.append(self._blocks[id(owner)])
@@ -181,7 +181,7 @@ def _label(call: Call, owner: Any) -> str:
     if id(name := keras_layers.name_of(owner)) in call.counted_names():
         return base_of(name)
     plain, chosen = keras_state.label(owner)[0], keras_state.label(owner, call.counted_names())[0]
-    return chosen if chosen != plain and object_ages.is_newer(owner, call) else plain
+    return chosen if chosen != plain and call.is_older_than(owner) else plain
 
 
 def _place_of_call(call: Call, frame: FrameType, name: str) -> Hashable:

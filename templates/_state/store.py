@@ -138,9 +138,6 @@ class Store(Opaque):
     def first_trace_of(self, function: Any, sites: list[str], turns: list[Any]) -> tuple[Any, Any, dict[Hashable, int]]:
         return self._functions.setdefault(function, (sites, turns, {}))
 
-    def note_skippable(self, place: Place, passes: int) -> None:
-        self.skippable[place] = max(passes, self.skippable.get(place, 0))
-
     def record(self, key: Key | str, entry: Any) -> Any:
         """Records an entry under a key or a full name, unless another has that. Returns the one that has it."""
         if isinstance(entry, ObjectEntry) and entry not in self.objects:

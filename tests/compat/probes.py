@@ -79,6 +79,13 @@ def branches() -> bool:
     return [list(map(float, model(tf.constant(flag)))) for flag in (True, False)] == [[1] * 4, [2] * 4]
 
 
+@probe("tf.nest.map_structure")
+def mapping() -> bool:
+    model = fresh(lambda items: tf.nest.map_structure(one, items))
+    model({"b": 0, "c": 0})
+    return refuses("other items or keys", model, {"a": 0, "b": 0})
+
+
 @probe("a tf.function inside a template")
 def inner_function() -> bool:
     # The first call traces twice, since the initial value is an input. Each of the others traces once.

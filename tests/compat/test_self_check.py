@@ -35,6 +35,7 @@ BREAKAGES = [
     (Role.BRANCH, "control_flow_switch_case control_flow_ops", "_indexed_case_helper", BRANCHES, True),
     (Role.FUNCTION, "polymorphic_function def_function", "__call__", INNER, True),
     (Role.FUNCTION, "polymorphic_function def_function", "_get_concrete_function_garbage_collected", INNER, True),
+    (Role.MAPPING, "util.nest", "map_structure", "tf.nest.map_structure", True),
     (Role.TRACE, "func_graph", "func_graph_from_py_func", INNER, True),
     (Role.RECOMPUTATION, "custom_gradient", "inner", "tf.recompute_grad", True),
     (Role.BRANCH, "smart_cond", "smart_cond", BRANCHES, True),
@@ -159,8 +160,8 @@ def test_the_other_probes(name):
 def test_a_changed_name_is_reported(use, monkeypatch, kind, modules, old):
     use({})
     read, ends = upstream_names.code_of, tuple(f".{end}" for end in modules.split())
-    rows = [row for row in upstream_names.NEEDED if old in row[1]]
-    monkeypatch.setattr(upstream_names, "NEEDED", rows)
+    rows = [row for row in upstream_names.needed() if old in row[1]]
+    monkeypatch.setattr(upstream_names, "needed", lambda: rows)
     assert not upstream_names.missing()
     monkeypatch.setattr(
         upstream_names, "code_of", lambda m: renamed(read(m), kind, old) if m.__name__.endswith(ends) else read(m)

@@ -288,6 +288,9 @@ def test_what_a_graph_cannot_return(mode, enclosed):
         return plus(2.0)(expose(y, "after"))
 
     result, outputs = mode(model.with_outputs())(X)
+    if mode is eagerly and enclosed in (in_for_statement, in_if_statement):  # Python runs these, and not TensorFlow.
+        assert_close(outputs["inside"][-1], result - 2)
+        return
     assert_outputs(outputs, {"after": [result - 2], "rescaling": [result]})
     for pattern in ("ins*", "child/dense"):
         with pytest.raises(TemplateError, match=r"is computed inside a (loop|branch|tf.function)"):

@@ -48,6 +48,25 @@ def conversion_of(generated: CodeType) -> Conversion | None:
     return None
 
 
+def converted_codes() -> list[CodeType]:
+    with conversion_lock:
+        return [code for code in autograph._TRANSPILER._cache._cache if isinstance(code, CodeType)]
+
+
+def forget_conversion(code: CodeType) -> None:
+    with conversion_lock:
+        autograph._TRANSPILER._cache._cache.pop(code, None)
+
+
+def is_thrown_away(graph: Any) -> bool:
+    """Whether a graph only makes variables or finds shapes: one of `trace_once`, or of Keras's."""
+    return type(graph) is _Rehearsal or "scratch_graph" in getattr(graph, "name", "")
+
+
+class _Rehearsal(FuncGraph):
+    """The graph of `trace_once`."""
+
+
 def is_autographs_state(item: object) -> bool:
     """Converted code closes over this, which has the options of its conversion."""
     return type(item) is function_wrappers.FunctionScope
@@ -111,7 +130,7 @@ def trace_once(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         replaced = [symbolic(leaf) for leaf in leaves]
         return value if all(map(operator.is_, leaves, replaced)) else tf.nest.pack_sequence_as(value, replaced)
 
-    with FuncGraph("build").as_default(), ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED):
+    with _Rehearsal("build").as_default(), ag_ctx.ControlStatusCtx(status=ag_ctx.Status.ENABLED):
         function(tuple(map(replace, args)), {name: replace(value) for name, value in kwargs.items()})
 
 

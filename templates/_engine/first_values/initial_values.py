@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..._compat.keras import keras_layers
 from ..._frames.dataflow import trace_back
 from ..._frames.heap_walk import captured_by
 from ..._frames.stack import follow
@@ -29,7 +28,6 @@ class FirstValue:
     def __init__(self, call: Call, value: Any, frame: Any) -> None:
         origin = origin_of(call, value)
         self.is_from_tensors = Origin.ARGUMENTS in origin
-        self.is_from_state = Origin.STATE in origin or bool(keras_layers.kind_of(type(value)))
         outermost = _outermost(call)
         steps = follow(frame, outermost.frame).steps
         self._names, is_random = trace_back(steps, only_numbers=False)
@@ -129,7 +127,7 @@ class CallableShape(Check):
 
     def asked_again(self, request: Request, entry: VariableEntry, initializer: Any) -> None:
         if self._shapes and self._shapes != (shapes := shapes_behind(initializer, self._is_scalar)):
-            wanted = Spec(*traced_shape_and_dtype(initializer, entry.value.dtype))
+            wanted = Spec(*traced_shape_and_dtype(initializer, entry.asked and entry.asked[1]))
             check_fits(request.call, entry, wanted, request.frame)
             self._shapes = shapes
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._compat.bytecode import local
 from ..._compat.tf import tf_graphs, tf_ops
 from ..._errors import PACKAGE
 from ..._frames.heap_walk import Reach
@@ -18,7 +19,7 @@ from ..creating import lifting
 from ..ownership.unseen_children import list_from_graphs
 
 _MARK = "templates_origin"  # The attribute in which an eager tensor has the watches of whose arguments it is made.
-_RANDOM, _STATE = "random", "state"
+_RANDOM = "random"
 _ENGINE = f"{PACKAGE}._engine."
 
 
@@ -28,11 +29,20 @@ class Origin(enum.Flag):
     NOTHING = 0
     ARGUMENTS = enum.auto()  # The values of the call's tensors or variables, and not just their shapes.
     RANDOM = enum.auto()
-    STATE = enum.auto()  # The value of a variable.
 
 
 def _is_state(value: Any) -> bool:
     return isinstance(value, tf.Variable) or (isinstance(value, tf.Tensor) and value.dtype is tf.resource)
+
+
+def _id_of_state(state: Any) -> int:
+    return id(state.handle if isinstance(state, tf.Variable) and tf_ops.has_one_handle(state) else state)
+
+
+def is_computed_from(value: Any, variable: tf.Variable) -> bool:
+    """As far as the graph or the watch of a first call shows."""
+    own, behind = _id_of_state(variable), filter(lambda tensor: tensor is not None, lifting.tensors_behind(value))
+    return any(_id_of_state(tensor) == own or own in getattr(tensor, _MARK, ()) for tensor in behind)
 
 
 def _arguments_of(call: Call) -> list[Any]:
@@ -87,7 +97,7 @@ class Watch:
             marks |= {self._token} if not self._arguments.isdisjoint(map(id, values)) else set()
             marks |= {_RANDOM} if tf_ops.is_random(op_type) else set()
             if state := list(filter(_is_state, values)):
-                marks.add(_STATE)
+                marks.update(map(_id_of_state, state))
                 self._note_reads(state, sys._getframe(1))
             for output in outputs if marks else ():
                 if isinstance(output, tf_graphs.EagerTensor):
@@ -107,7 +117,7 @@ class Watch:
                 return
             frames.append(outer)
             outer = outer.f_back
-        selves = (each.f_locals.get("self") for each in frames)
+        selves = (local(each, "self") for each in frames)
         variable = next((found for found in selves if isinstance(found, tf.Variable)), None)
         if variable is not None and call.mode is Mode.RECORD:
             problem = (
@@ -153,8 +163,6 @@ def origin_of(call: Call, value: Any) -> Origin:
     arguments = {id(tensor) for each in calls if each.graph for tensor in _arguments_of(each)}
     origin = Origin.NOTHING
     for tensor in lifting.tensors_behind(value):
-        if _is_state(tensor) or _STATE in getattr(tensor, _MARK, ()):
-            origin |= Origin.STATE
         if tensor is None or id(tensor) in arguments or any(watch.has_made(tensor) for watch in watches):
             origin |= Origin.ARGUMENTS
         elif _RANDOM in getattr(tensor, _MARK, ()) or (

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._errors import TemplateError, refusal
-from ..._frames import idioms, object_ages
+from ..._frames import idioms
 from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder, kind_of
 from ..._frames.sites import Site
@@ -49,7 +49,7 @@ class _Holding(Check):
 
     def references(self, call: Call, roots: list[Any], target: Any) -> int:
         """How many references to `target` there are on the way, beside it, and in objects that the call has made."""
-        is_new = object_ages.newer_than(call)
+        is_new = call.ages.newer_than(call)
 
         def is_near(outer: Any, item: Any) -> bool:
             is_known = id(item) in self.way or (id(outer), type(item)) in self._siblings
@@ -61,7 +61,7 @@ class _Holding(Check):
         """For something that is asked for again, and that a cache may hold."""
         call = request.call
         is_racing = call.is_first and all(ancestor.store is not call.store for ancestor in call.ancestors())
-        if is_racing or object_ages.is_newer(entry, call):
+        if is_racing or call.is_older_than(entry):
             return
         if self.roots:
             _locate([self])

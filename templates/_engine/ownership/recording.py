@@ -13,16 +13,18 @@ from ..._state.store import Store
 from ..call import Phase
 from ..checks import check_new, loop_refusal
 from ..place.requests import Asker, Request
-from ..place.turns import is_in_tensor_loop
+from ..place.turns import find_by_name, is_in_tensor_loop
 
 
 def find_again(request: Request) -> Any:
-    """The entry that a plugin or a scope has for a request that the store does not know, if one has."""
+    """The entry that a plugin or a name gives for a request that the store does not know, if one has."""
     call = request.call
     for plugin in call.plugins:
         if entry := plugin.unrecorded(call, request.key, _base_path(request, False), request.frame):
             return call.store.record(request.key, entry)
-    return call.store.record(request.key, entry) if (entry := request.find_by_scope()) else None
+    is_possible = request.key.place.turns and not call.is_first
+    entry = find_by_name(call, request.key, call.store.by_place) if is_possible else None
+    return entry and call.store.record(request.key, entry)
 
 
 def new_entry(request: Request, trainable: bool) -> VariableEntry:

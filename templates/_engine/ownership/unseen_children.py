@@ -1,12 +1,11 @@
 """Children that run where their parent's call cannot see them: in a graph that is traced already, or in a thread."""
 
-import re
 import weakref
 
 import tensorflow as tf
 
 from ..._compat.tf import tf_graphs, tf_variables
-from ..._frames import object_ages
+from ..._compat.tf.tf_tracing import is_thrown_away
 from ..._frames.heap_walk import Reach
 from ..._frames.stack import current_task
 from ..._numbering import numbered
@@ -29,7 +28,7 @@ def note_traced(template: HasStore, call: Call) -> None:
 
 def is_in_a_live_graph(handle: tf.Tensor) -> bool:
     """Whether a traced call of a template uses a resource. Graphs that only found out shapes do not count."""
-    graphs = [graph for graph in list(_called_in) if not re.search("^build$|scratch_graph", graph.name)]
+    graphs = [graph for graph in list(_called_in) if not is_thrown_away(graph)]
     return any(captured is handle for graph in graphs for captured in graph.external_captures)
 
 
@@ -68,7 +67,7 @@ def list_from_thread(template: HasStore, first_calls: list[Call]) -> None:
     for parent in reversed(first_calls) if task else ():
         if id(child) in parent.store.children or child in parent.part(_Strangers):
             continue
-        if parent.store.has_scope and object_ages.is_newer(task, parent):
+        if parent.store.has_scope and parent.is_older_than(task):
             # Numbered in order of creation, since threads arrive in any order.
             made = [entry.value for entry in list(parent.store.by_place.values()) if isinstance(entry, InnerEntry)]
             reached = [item._store for item in Reach([*parent.roots, parent.store]).instances_of(HasStore)]

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ..._compat.bytecode import first_argument, local
 from ..._compat.keras import keras_layers, keras_state
+from ..._compat.libraries import is_library
 from ..._compat.roles import Role
 from ..._compat.tf.tf_graphs import SCOPE
 from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder, kind_of, owners_in
-from ..._frames.sites import INSTALLED
 from ..._frames.stack import Stack, follow
 from ..._numbering import base_of
 from ..._state.entries import Key, Place
@@ -21,7 +22,10 @@ from ..checks import check_marks
 from ..pass_counts import Repetition
 from ..thread_locks import claim
 from . import constructions
-from .turns import UNNAMED, Turns, count_pass
+from .turns import Turns, count_pass
+
+# What stands for the name of a variable and of a `once` object that have none.
+UNNAMED = (None, "", "once()")
 
 
 class Label(NamedTuple):
@@ -149,11 +153,13 @@ class Request(Asker):
         self.key = Key(place, object() if kind_of(self.outside[-1]) == "optimizer" else count, keepers)
 
     def _read_turns(self) -> Turns:
-        return Turns(self.call, self.stack, self._step_that_calls_the_layer(), self.is_named)
+        return Turns(self.call, self.stack, self._step_that_calls_the_layer())
 
     def _go_by_construction(self, repetitions: list[Repetition]) -> None:
         layers = [label.owner for label in self.labels]
-        inner = itertools.takewhile(lambda step: step.frame.f_locals.get("self") is layers[-1], self.stack.steps)
+        inner = itertools.takewhile(
+            lambda step: step.frame in self.stack.methods and first_argument(step.frame) is layers[-1], self.stack.steps
+        )
         weight = (self.name, self.key.place.labels, *(step.site.name for step in inner))
         if key := constructions.key_for(self.call, layers, weight, self.key, repetitions):
             self.is_one_for_all_turns = constructions.is_made_before_tensor_loops(self.call, layers[-1])
@@ -166,20 +172,18 @@ class Request(Asker):
             return None
         if not all(inner in Reach([outer]) for outer, inner in itertools.pairwise(layers)):
             return None
-        frame = next(frame for frame in reversed(self.stack.methods) if frame.f_locals.get("self") is layers[0])
+        frame = next(frame for frame in reversed(self.stack.methods) if local(frame, "self") is layers[0])
         outer = {outer for outer, _ in traceback.walk_stack(frame.f_back)}
         steps = enumerate(self.stack.steps)
-        return next(
-            (n for n, step in steps if step.frame in outer and not step.site.location.startswith(INSTALLED)), None
-        )
+        return next((n for n, step in steps if step.frame in outer and not _is_librarys(step.frame)), None)
 
     @property
     def is_librarys(self) -> bool:
         """Whether a layer, an optimizer or a generator of a library is making it, and not the user's own line."""
         if not (self.owners and kind_of(self.owners[-1])):
             return False
-        innermost = next((frame for frame in self.stack.methods if frame.f_locals.get("self") is self.owners[-1]), None)
-        return bool(self.weight) or innermost is None or innermost.f_code.co_filename.startswith(INSTALLED)
+        innermost = next((frame for frame in self.stack.methods if local(frame, "self") is self.owners[-1]), None)
+        return bool(self.weight) or innermost is None or _is_librarys(innermost)
 
     def clashing_path(self) -> str | None:
         """The path that the user's name asks for, if another variable or layer has it."""
@@ -212,7 +216,6 @@ class Request(Asker):
     def find(self) -> Any:
         return self.call.store.by_place.get(self.key)
 
-    def find_by_scope(self) -> Any:
-        """See `Turns.find_by_scope`."""
-        is_possible = self.folder and self.key.place.turns and not self.call.is_first
-        return self._read_turns().find_by_scope(self.key, self.call.store.by_place) if is_possible else None
+
+def _is_librarys(frame: FrameType) -> bool:
+    return is_library(frame.f_globals.get("__name__"))

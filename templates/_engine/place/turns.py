@@ -1,26 +1,37 @@
-"""Which turn of each Python loop, and which arm of each TensorFlow branch, a request is in (rule 3)."""
+"""Which turn of each Python loop, and which arm of each TensorFlow branch, a request is in (rule 3).
+
+1. A turn is known by its *item*: a string, an integer, a record's name or a dict's key. See `Loop.turn`.
+2. If it has no such item and a test may skip it, it is known by its *position* in the list.
+3. Else the passes through a place are *counted*.
+
+What positions and counts rest on must be as in the first call, or the call is refused. That is not needed where each
+turn gives its variables a name or a scope of its own: see `find_by_name`.
+"""
 
 import ast
-import functools
+import collections
 import sys
-from collections.abc import Hashable
+import zlib
+from collections.abc import Container, Hashable
 from types import FrameType
 from typing import Any, TypeVar
 
-from ..._compat.roles import Role, arm_of
-from ..._frames.loop_names import loops_that_name_a_scope, loops_that_name_a_variable, names_set_by
-from ..._frames.loops import Loop
+from ..._compat.bytecode import local
+from ..._compat.roles import Role, arm_of, keys_being_mapped
+from ..._errors import TemplateError
+from ..._frames.loops import Indexes, Loop
+from ..._frames.names import uses_randomness
 from ..._frames.stack import Stack, Step, new_tuple
-from ..._frames.syntax import arguments_for, bindings_in, mentions_random, parameters_of
+from ..._frames.syntax import arguments_for, bindings_in, names_set_in, parameters_of
 from ..._state.entries import Key, Place
+from ..._state.store import Store
 from ..call import Call, Phase
 from ..pass_counts import Repetition
 
 T = TypeVar("T")
 
 ARM = "arm"
-# What stands for the name of a variable, a construction and a `once` object that have none.
-UNNAMED = (None, "", "()", "once()")
+_NOTED = (("length",), ("mark",))  # The ends of the places under which a first call notes each pass.
 _ADVICE = (
     "Put each turn in a scope of its own, as in `with scope(item.name):`, or give each variable a name of its own. "
     "Or loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`."
@@ -34,7 +45,7 @@ def plain_turns(steps: list[Step]) -> tuple[Hashable, ...] | None:
         if site.statement:
             turns += (site.statement,)
         for loop in site.loops:
-            if type(turn := loop.range_name and frame.f_locals.get(loop.range_name)) is not int:
+            if type(turn := loop.range_name and site.has_own_locals and local(frame, loop.range_name)) is not int:
                 return None
             turns += (turn,)
     return turns
@@ -44,95 +55,72 @@ class _Passed(dict[Hashable, tuple[int, int, str]]):
     """For one call: how often each doubtful place has been passed, how often it must be, and its line."""
 
 
+class _Mapped(dict[FrameType, tuple[Hashable, ...]]):
+    """For one call: a digest of the keys that each `map_structure` goes through."""
+
+    def keys_of(self, frame: FrameType) -> tuple[Hashable, ...]:
+        return self.get(frame) or self.setdefault(frame, (zlib.crc32(repr(keys_being_mapped(frame)).encode()),))
+
+
 class Turns:
     """The turns of one request, innermost first, each with the number of steps inside it."""
 
-    is_doubtful = False  # Whether it goes by count through a loop that may skip a turn.
-    _may_skip_equal_turns = False
+    is_doubtful = False  # Whether it rests on something that a later call may change unnoticed.
+    _is_random = False  # Whether it is counted in a loop that skips turns at random.
     # For each list in which a turn is known by its position: its length, and the item if that is an integer.
     _lists: tuple[tuple[int, int | None], ...] = ()
-    _named_positions: tuple[int, ...] = ()  # Of the turns that go by a name, which several items may turn out to have.
+    _marks: tuple[tuple[Hashable, ...], ...] = ()  # What else must be the same on each pass: see `check_count`.
     _choices: tuple[tuple[int, bool], ...] = ()  # Indices of turns with several candidates, and whether they may skip.
 
-    def __init__(self, call: Call, stack: Stack, layer_step: int | None = None, is_named: bool = False) -> None:
-        self._call, self._stack, self._is_named = call, stack, is_named
+    def __init__(self, call: Call, stack: Stack, layer_step: int | None = None) -> None:
+        self._call, self._stack = call, stack
         self.found: list[tuple[int, Any]] = []
-        self._loops: dict[int, Loop] = {}  # By the index of their turns.
         self._read(set() if layer_step is None else _loops_that_share_a_layer(stack, layer_step))
 
     def _read(self, ignored: set[Loop]) -> None:
-        guards: list[ast.AST] = []  # Those of the frames inside the current one.
-        has_turn = has_count = False
-        branches = [mark for mark in self._stack.marks if mark.role is Role.BRANCH]
-        listed = 0
+        marks = self._stack.marks
+        branches = (mark for mark in marks if mark.role is Role.BRANCH)
         arms = [(mark.depth, (ARM, arm)) for mark in branches if (arm := arm_of(mark.frame, mark.callee)) is not None]
+        self._marks = tuple(self._call.part(_Mapped).keys_of(mark.frame) for mark in marks if mark.role is Role.MAPPING)
+        guards: list[tuple[ast.AST, FrameType]] = []  # Those of the frames inside the current one.
+        has_loop = is_in_arm = False
         for depth, (frame, site) in enumerate(self._stack.steps):
-            self.found += (here := [arm for arm in arms[listed:] if arm[0] <= depth])
-            listed += len(here)
+            while arms and arms[0][0] <= depth:
+                is_in_arm = True
+                self.found.append(arms.pop(0))
             if site.statement:
                 self.found.append((depth, site.statement))
             for loop in site.loops:
                 if loop not in ignored:
-                    may_skip = bool(guards or loop.guards or loop.is_filtered or listed)
-                    if self._read_loop(loop, frame, depth, may_skip, [*guards, *loop.guards]):
-                        has_turn, self._loops[len(self.found) - 1] = True, loop
-                    else:
-                        has_count, self.is_doubtful = True, self.is_doubtful or may_skip or not loop.stops_early
-            guards += site.guards
-        self.found += arms[listed:]
-        # What else repeats a place is out of sight, as in `map`, or is a list that has one number twice.
-        self.is_doubtful |= not has_count and (not has_turn or self._may_skip_equal_turns)
-        self.is_doubtful |= bool(self._lists)
+                    has_loop, tests = True, guards + [(test, frame) for test in loop.guards]
+                    self._read_loop(loop, frame, depth, tests, bool(tests or loop.is_filtered or is_in_arm))
+            guards += ((test, frame) for test in site.guards)
+        self.found += arms
+        # Without a loop, what may repeat the place is out of sight, as in `map`.
+        self.is_doubtful |= not has_loop or bool(self._lists or self._marks)
 
-    def _read_loop(self, loop: Loop, frame: FrameType, depth: int, may_skip: bool, guards: list[ast.AST]) -> bool:
-        turn = loop.turn(frame)
+    def _read_loop(self, loop: Loop, frame: FrameType, depth: int, tests: list[Any], may_skip: bool) -> None:
+        indexes = self._call.part(Indexes)
+        turn = loop.turn(frame, indexes)
         if loop.range_name and turn is not None:
-            self.found.append((depth, turn))
-            return True
-        is_named = may_skip and (loop in self._named_by_scopes or loop in self._named_by_keywords)
-        is_random = not (is_named or loop.is_numbered) and any(map(mentions_random, guards))
-        positions = loop.positions(frame, may_skip and not is_named) if turn is None or is_random else ()
-        if is_random and (len(positions) > 1 or (turn is None and not positions)):
-            raise self._call.refuse(
-                f"{self._call.where(sys._getframe())} is in a loop that skips turns at random, and its "
-                f"turns look alike, so it cannot tell which were meant. {_ADVICE}"
-            )
-        self._may_skip_equal_turns |= may_skip
-        number = loop.enumerated_number(frame) if type(turn) is int else None
-        if number is not None or (turn is None and positions):
-            self._lists += ((length, number),) if (length := loop.length_of_list(frame)) else ()
-        if turn is None and is_named and not positions:
-            self._named_positions += tuple(at for at in loop.positions(frame, may_skip)[:1] if type(at) is int)
-        if turn is None and positions:
-            if len(positions) > 1:
-                self._choices += ((len(self.found), may_skip),)
-            turn = positions if len(positions) > 1 else positions[0]
-        if turn is not None:
-            self.found.append((depth, turn))
-        return turn is not None
-
-    @functools.cached_property
-    def _named_by_scopes(self) -> set[Loop]:
-        sites = tuple(step.site for step in self._stack.steps)
-        return loops_that_name_a_scope(sites) if self._call.frame and self._call.scope.folder else set()
-
-    @functools.cached_property
-    def _named_by_keywords(self) -> set[Loop]:
-        """A name that is the same in each turn does not tell them apart."""
-        return loops_that_name_a_variable(tuple(step.site for step in self._stack.steps)) if self._is_named else set()
-
-    def find_by_scope(self, key: Key, recorded: dict[Key, T]) -> T | None:
-        """The one thing that this line has made in this scope, if a loop has now put that scope in another turn."""
-        named = {index for index, loop in self._loops.items() if loop in self._named_by_scopes}
-
-        def masked(key: Key) -> Key:
-            turns = tuple(None if index in named else turn for index, turn in enumerate(key.place.turns))
-            return key._replace(place=key.place._replace(turns=turns))
-
-        near = (old for old in (list(recorded) if named else ()) if old.place.folder == key.place.folder)
-        alike = [old for old in near if masked(old) == masked(key)]
-        is_clear = len({recorded[old] for old in alike}) == 1 and not any(o.place in self._call.passes for o in alike)
-        return recorded[alike[0]] if is_clear else None
+            return self.found.append((depth, turn))
+        if loop.is_opaque(frame, turn, may_skip):
+            raise _unclear(self._call, "is in a loop whose items cannot be read")
+        length, number = loop.listed(frame)
+        positions = loop.positions(frame, indexes, may_skip) if turn is None or tests else ()
+        if length and (positions if turn is None else number is not None):
+            self._lists += ((length, number),)
+        zipped = loop.positions_in_zip(frame, indexes) if may_skip else ()
+        self._marks += (zipped,) if zipped else ()
+        if len(positions) > 1 or (turn is None and not (positions or zipped)):
+            self._is_random |= any(uses_randomness(test, at) for test, at in tests)
+        if turn is None and len(positions) > 1:
+            self._choices += ((len(self.found), may_skip),)
+            turn = positions
+        if turn is not None or positions:
+            self.found.append((depth, positions[0] if turn is None else turn))
+        # A list may have one item twice, and those turns are counted too.
+        self.is_doubtful |= may_skip or (turn is None and not (positions or loop.stops_early))
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -152,42 +140,43 @@ class Turns:
         return tuple(turns)
 
     def check_count(self, key: Key) -> None:
-        """For a doubtful request: each call must pass its place as often as the call that made its variables."""
+        """For a doubtful request: each call must pass its place as the call that made its variables did."""
         call, store, (place, count, _) = self._call, self._call.store, key
         if any(mark.role is Role.FUNCTION for mark in self._stack.marks) or not isinstance(count, int):
             return
         for depth, (length, number) in enumerate(self._lists):
-            self._check_list(place._replace(turns=(*place.turns, count, depth)), length, number)
-        for depth, position in enumerate(self._named_positions):
-            known = self._first(place._replace(turns=(*place.turns, count, depth)), "position", position)
-            if position != known and place in store.skippable:
-                raise call.refuse(
-                    f"{call.where(sys._getframe())} is in a loop in which several items have one name, and this call "
-                    f"has other items of that name, so it cannot tell which were meant. {_ADVICE}"
-                )
+            self._check_list(place, (count, depth), length, number)
+        for depth, candidates in enumerate(self._marks):
+            mark = zlib.crc32(repr(candidates[min(count, len(candidates) - 1)]).encode())
+            if mark != self._first(place, (count, depth, "mark"), mark) and not self._is_named(place):
+                raise _unclear(call, "goes by order, and this call has other items or keys than the first")
+        if self._is_random:
+            call.at_end(Phase.CHECK, _check_random, call, place, call.where(sys._getframe()))
         first = store.by_place.get(Key(place, 0))
         is_being_made = first.making_call is not None if first else place not in store.skippable
         if call.is_first or is_being_made:
             if count:
-                store.note_skippable(place, count + 1)
+                store.skippable[place] = max(count + 1, store.skippable.get(place, 0))
         elif count or place in store.skippable:
             self._expect(place, count + 1, store.skippable.get(place, 1))
 
-    def _check_list(self, place: Place, length: int, number: int | None) -> None:
+    def _check_list(self, place: Place, which: tuple[int, int], length: int, number: int | None) -> None:
         """A position says which item is meant only if the list is as long as before, or has the same number there."""
-        call, first_length = self._call, self._first(place, "length", length)
-        is_same_item = number is not None and abs(number) == self._first(place, "item", abs(number))
-        if length != first_length and not is_same_item:
-            raise call.refuse(
-                f"{call.where(sys._getframe())} is in a loop over {first_length} items that it knows by position, and "
-                f"this call has {length}, so it cannot tell which were meant. {_ADVICE}"
+        first_length = self._first(place, (*which, "length"), length)
+        is_same_item = number is not None and abs(number) == self._first(place, (*which, "item"), abs(number))
+        if length != first_length and not is_same_item and not self._is_named(place):
+            raise _unclear(
+                self._call,
+                f"is in a loop over {first_length} items that it knows by position, and this call has {length}",
             )
 
-    def _first(self, place: Place, what: str, value: int) -> int:
-        store, place = self._call.store, place._replace(turns=(*place.turns, what))
-        if place not in store.skippable:
-            store.note_skippable(place, value)
-        return store.skippable[place]
+    def _first(self, place: Place, what: tuple[Hashable, ...], value: int) -> int:
+        return self._call.store.skippable.setdefault(place._replace(turns=(*place.turns, *what)), value)
+
+    def _is_named(self, place: Place) -> bool:
+        """Whether the passes through this line have had several names, and this place's name only once."""
+        names = self._call.part(_NameCounts).of(self._call.store, place)
+        return len(names) > 1 and names[_names(place)] == 1
 
     def _expect(self, place: Place | Hashable, passed: int, expected: int) -> None:
         counts = self._call.part(_Passed)
@@ -197,11 +186,61 @@ class Turns:
         counts[place] = (max(before, passed), expected, where)
 
 
+def _unclear(call: Call, problem: str) -> TemplateError:
+    return call.refuse(f"{call.where(sys._getframe())} {problem}, so it cannot tell which were meant. {_ADVICE}")
+
+
+def _names(place: Place) -> Hashable:
+    return place.folder, place.name, place.labels
+
+
+class _NameCounts(dict[Hashable, collections.Counter[Hashable]]):
+    """For one call: for each line, in how many turns it has had each name."""
+
+    def of(self, store: Store, place: Place) -> collections.Counter[Hashable]:
+        if place.sites not in self:
+            passes = {
+                (_names(old), old.turns[:-2])
+                for old in list(store.skippable)
+                if old.sites == place.sites and old.turns[-1:] in _NOTED
+            }
+            self[place.sites] = collections.Counter(names for names, _ in passes)
+        return self[place.sites]
+
+
+def find_by_name(call: Call, key: Key, recorded: dict[Key, T]) -> T | None:
+    """What this line has made under this name, if a loop that names each turn has now put that at another index."""
+    place = key.place
+
+    def without(turns: tuple[Hashable, ...], indices: Container[int]) -> Hashable:
+        return tuple(None if index in indices else turn for index, turn in enumerate(turns))
+
+    peers = [old for old in list(recorded) if old.place.sites == place.sites and old.passes == key.passes]
+    alike = [old for old in peers if _names(old.place) == _names(place)]
+    names: dict[Hashable, set[Hashable]] = collections.defaultdict(set)  # By a loop and the turns of all others.
+    for old in peers if alike else ():
+        for index, turn in enumerate(old.place.turns):
+            names[index, without(old.place.turns, [index])].update([_names(old.place)] if type(turn) is int else [])
+    naming = {loop[0] for loop, found in names.items() if len(found) > 1}  # type: ignore[index]
+    alike = [old for old in alike if naming and without(old.place.turns, naming) == without(place.turns, naming)]
+    is_clear = len({recorded[old] for old in alike}) == 1 and not any(old.place in call.passes for old in alike)
+    return recorded[alike[0]] if is_clear else None
+
+
+def _check_random(call: Call, place: Place, where: str) -> None:
+    is_alone = call.is_first and not any(getattr(p, "sites", None) == place.sites and p != place for p in call.passes)
+    if call.passes[place] > 1 or is_alone:
+        raise call.refuse(
+            f"{where} is in a loop that skips turns at random, and its turns look alike, so it cannot tell which were "
+            f"meant. {_ADVICE}"
+        )
+
+
 def count_pass(call: Call, stack: Stack, folder: str, name: str | None) -> tuple[Key, Turns | None]:
     """Counts a pass through a place that has no owners, and gives its key. The turns are None if they are plain."""
     read = None
     if stack.marks or (turns := plain_turns(stack.steps)) is None:
-        read = Turns(call, stack, is_named=name not in UNNAMED)
+        read = Turns(call, stack)
         repetitions = call.passes.repetitions(call.store, stack, read.found)
         place = Place(tuple(stack.sites), folder, name)
         place = place._replace(turns=read.for_place(place, repetitions))
@@ -234,7 +273,7 @@ def _loops_that_share_a_layer(stack: Stack, layer_step: int) -> set[Loop]:
             break
         names |= {part.id for part in parts if isinstance(part, ast.Name)}
         for loop in step.site.loops:
-            if names & names_set_by(loop):
+            if loop.whole is None or names & names_set_in(loop.whole):
                 return shared
             shared.add(loop)
         parameters = names.intersection(parameters_of(step.site.function))

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from types import FrameType
 
 from ..._compat.roles import Role
-from ..._frames.loops import has_tensor_value
+from ..._frames.names import gives_a_tensor
 from ..._frames.stack import Stack, follow
 from ..._numbering import numbered, split_number
 from ..._state.entries import Key, Place
 from ..._state.store import Store
 from ..call import Call, Phase
 from ..checks import loop_refusal
-from ..place.turns import ARM, Turns, count_pass, is_in_tensor_loop
+from ..place.turns import ARM, count_pass, find_by_name, is_in_tensor_loop
 
 
 class _Chosen(dict[Key, int]):
@@ -41,7 +41,7 @@ def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str],
         turns.check_count(key)
     number = store.scope_numbers.get(key)
     if number is None and key.place.turns and not call.is_first:
-        number = Turns(call, stack).find_by_scope(key, store.scope_numbers)
+        number = find_by_name(call, key, store.scope_numbers)
     if number is None:
         store.paths.numbered.add(base.removeprefix(store.scope.prefix))
         chosen = call.part(_Chosen)
@@ -61,7 +61,7 @@ def _taken_by_other_turns(call: Call, place: Place, stack: Stack, is_reused: boo
     """Another line may share a scope by its number, as in TF1. A new turn or arm may not, since a trace would not."""
     is_arm = any(isinstance(turn, tuple) and turn[:1] == (ARM,) for turn in place.turns)
     # AutoGraph makes arms of an `if` on a tensor.
-    is_arm = is_arm or any(has_tensor_value(test, frame) for frame, site in stack.steps for test in site.guards)
+    is_arm = is_arm or any(gives_a_tensor(test, frame) for frame, site in stack.steps for test in site.guards)
     if not is_arm and (is_reused or not place.turns):
         return set()
     known = call.store.scope_numbers.copy().items()

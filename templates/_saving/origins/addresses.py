@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..._compat.keras import keras_layers
-from ..._frames import sites
+from ..._compat.libraries import is_library
 from ..._frames.heap_walk import captured_by
 from ..._state.store import HasStore, Store
 from .statements import digest
@@ -70,7 +69,5 @@ def _parts(route: tuple[object, ...], item: Any) -> list[tuple[tuple[object, ...
 
 def _is_librarys(cls: type, attribute: str) -> bool:
     is_layer = issubclass(cls, tf.Module) or keras_layers.kind_of(cls)
-    file = getattr(sys.modules.get(str(cls.__module__)), "__file__", None) or ""
-    return bool(is_layer and attribute.startswith("_")) or (
-        file.startswith(sites.INSTALLED) and cls not in (types.SimpleNamespace, tf.Module)
-    )
+    is_plain = cls in (types.SimpleNamespace, tf.Module) or not is_library(cls.__module__)
+    return bool(is_layer and attribute.startswith("_")) or not is_plain

@@ -1,8 +1,9 @@
 """What each automatic name stands for, saved beside the values so that an edited model cannot swap them.
 
-An origin that differs from the saved one is no reason to refuse, since most edits are harmless. These are reasons:
-a part of the saved origin has gone to another variable of the series; the saved statement is still there, but did not
-run; the turn of a loop is another; or the saved address leads to another captured object.
+Variables of one series whose origins have changed must each show that they have kept their places, by a part of the
+origin that no other has. If two of one shape cannot, the restore is refused. So it is if a part of a saved origin has
+gone to another variable, if the saved statement is still there but did not run, if the turn of a loop is another, or
+if the saved address leads to another captured object.
 """
 
 import collections
@@ -59,7 +60,7 @@ def check(store: Store, saved: Origins, source: str) -> None:
     """Refuses if a saved path may have stood for another variable. `source` is code: `load`'s first arguments."""
     if not saved:
         return
-    comparison = _Comparison(Survey(store), {path: _decode(store, path, data) for path, data in saved.items()})
+    comparison = _Comparison(store, {path: _decode(store, path, data) for path, data in saved.items()})
     doubts: dict[str, str] = {}
     moves: dict[str, str | None] = {}
     for theirs, ours in comparison.series():
@@ -86,8 +87,9 @@ def _decode(store: Store, path: str, data: Any) -> Origin:
 class _Comparison:
     """The saved origins against a template's. "Theirs" are the saved ones of a series, and "ours" the template's."""
 
-    def __init__(self, survey: Survey, saved: _Series) -> None:
-        self.survey, self._saved = survey, saved
+    def __init__(self, store: Store, saved: _Series) -> None:
+        self.survey = survey = Survey(store)
+        self._saved, self._shapes = saved, {path: str(entry.value.shape) for path, entry in store.named().items()}
         found = survey.found.values()
         self._ran = {(each.spots[: depth + 1], each.turns) for each in found for depth in range(len(each.spots))}
         self._their_turns, self._our_turns = _series_by_turn(saved), _series_by_turn(survey.origins)
@@ -104,7 +106,7 @@ class _Comparison:
 
     def doubts(self, theirs: _Series, ours: _Series) -> dict[str, str]:
         """The paths that may get another variable's value, each with the reason."""
-        changed = [path for path in theirs if path in ours and _exactly(theirs[path]) != _exactly(ours[path])]
+        changed = [path for path in theirs if path in ours and not _is_same(theirs[path], ours[path])]
         if not changed:
             return {}
         before, after = (collections.Counter(map(_exactly, side.values())) for side in (theirs, ours))
@@ -112,14 +114,17 @@ class _Comparison:
         lost = {clue for path in old for clue in old[path] - new.get(path, set())}
         moved = lost & {clue for path in new for clue in new[path] - old.get(path, set())}
         counts = collections.Counter(clue for side in (old, new) for clues in side.values() for clue in clues)
-        doubts, is_shuffled = {}, before == after
+        doubts, unproven, is_shuffled = {}, [], before == after
         for path in changed:
             address = theirs[path].address
             is_same_object = self._leads_to(address, path)
             if is_same_object and counts["address", address] == 2 and address not in self.survey.addresses.by_position:
                 continue
             gone, come = ({kind for kind, _ in moved & (a[path] - b[path])} for a, b in [(old, new), (new, old)])
-            if any(clue[0] in _STRONG and counts[clue] == 2 for clue in old[path] & new[path]):
+            own = {clue[0] for clue in old[path] & new[path] if counts[clue] == 2}
+            if not own or (own == {"turns"} and self._is_unpacked_otherwise(path)):
+                unproven.append(path)
+            if own.intersection(_STRONG):
                 # It has kept something that no other has, so one clue that went elsewhere was only an edit.
                 is_traded = bool(gone.intersection(_STRONG) and come.intersection(_STRONG))
                 has_moved = is_traded or bool((gone | come).intersection(_DECISIVE))
@@ -133,7 +138,20 @@ class _Comparison:
                 doubts[path] = "was saved from another turn of a loop, or another branch"
             elif self._is_another_branch(path):
                 doubts[path] = "was saved from another statement, which is still there but did not run"
+        for path in unproven:
+            # Statements that were equal and still are mean the same in either order.
+            rivals = (other for other in unproven if self._shapes.get(other) == self._shapes.get(path))
+            if any(_statements(side[other]) != _statements(side[path]) for other in rivals for side in (theirs, ours)):
+                doubts.setdefault(path, "may have changed places with another")
+            elif self._is_unpacked_otherwise(path):
+                doubts.setdefault(path, "may be unpacked into another name")
         return doubts
+
+    def _is_unpacked_otherwise(self, path: str) -> bool:
+        """As after `q, k = [... for ...]` has become `k, q = [... for ...]`."""
+        targets, ours = {step.target for step in self._saved[path].steps}, self.survey.origins[path]
+        steps = zip(self.survey.found[path].spots, ours.steps, strict=True)
+        return bool(ours.turns) and any(spot.is_unpacked and step.target not in targets for spot, step in steps)
 
     def _leads_to(self, address: str, path: str) -> bool | None:
         """Whether an address leads to an object that has asked for our variable. None if there is no telling."""
@@ -197,9 +215,20 @@ def _exactly(origin: Origin) -> Hashable:
     return origin[1:]
 
 
+def _is_same(theirs: Origin, ours: Origin) -> bool:
+    """One side may lack steps: it had no source, or is an older file, which left out those in installed packages."""
+    fewer, more = sorted((theirs.steps, ours.steps), key=len)
+    remaining = iter(more)
+    return theirs[2:] == ours[2:] and all(step in remaining for step in fewer)
+
+
+def _statements(origin: Origin) -> Hashable:
+    return tuple(step[:-1] for step in origin.steps)
+
+
 def _whole(origin: Origin) -> Hashable:
     """Without the count of equal statements, which an edit to another of them changes."""
-    return tuple(step[:-1] for step in origin.steps), origin[2:]
+    return _statements(origin), origin[2:]
 
 
 def _keys(origin: Origin) -> tuple[str, ...]:

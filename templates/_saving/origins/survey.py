@@ -8,15 +8,15 @@ import functools
 import linecache
 import re
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ..._compat.keras import keras_layers
+from ..._compat.libraries import is_library
 from ..._engine.place.constructions import WeightKeys
-from ..._frames import sites
+from ..._frames.sites import SiteText
 from ..._frames.source import Source, parse
 from ..._frames.syntax import bindings_in, function_around, last_name
 from ..._numbering import base_of, numbered, split_number, with_folders, without_numbers
@@ -49,6 +49,12 @@ class Spot(NamedTuple):
         """The function that it is in, or else its statement in the module."""
         outer = list(self.source.ancestors(self.node))
         return next((node for node in outer if isinstance(node, ast.FunctionDef)), outer[-2])
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether its statement assigns to several names."""
+        targets = (target for node in self.source.ancestors(self.node) for target in getattr(node, "targets", ()))
+        return any(isinstance(target, (ast.Tuple, ast.List)) for target in targets)
 
 
 class Found(NamedTuple):
@@ -83,10 +89,8 @@ class Survey:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._spots: dict[tuple[str, str], Spot | None] = {}
         self._steps: dict[Spot, Step] = {}
         self._calls: dict[Source, dict[str, ast.AST]] = {}
-        self._has_looked = False
         self.found: dict[str, Found] = {}
         self._survey(store, "", Found(), {id(store)})
         self.addresses = Addresses(store if any(found.owners for found in self.found.values()) else None)
@@ -165,14 +169,13 @@ class Survey:
         if key.passes == "once":
             return Found(where=where, turns=(digest(place.name),))
         calls = list(zip(place.sites[-2::-2], place.sites[::-2], strict=True))
-        home = calls[0][0].partition(".")[0] if calls else ""
         turns: list[int | str] = []
         for turn in reversed(place.turns):
             if isinstance(turn, str) and _STATEMENT.fullmatch(turn):  # A `for` that runs a generator.
                 calls.append(("", turn))
             else:
                 turns.append(turn if isinstance(turn, int) else digest(ascii(turn)))
-        spots = (self._spot(module, name, home) for module, name in calls)
+        spots = (self._spot(module, name) for module, name in calls)
         return Found(0, where, tuple(filter(None, spots)), tuple(turns), key.keepers)
 
     def _picks_its_layer(self, key: Key) -> bool:
@@ -180,39 +183,21 @@ class Survey:
         callees = ((source, node.func) for source, node in self._at(key, "").spots if isinstance(node, ast.Call))
         return any(_is_picked(source, callee) for source, callee in callees)
 
-    def _spot(self, module: str, name: str, home: str) -> Spot | None:
-        """None for a call in another package, whose text is not the model's, and for one without source."""
-        if (module, name) not in self._spots or id(name) in _sites:
-            site = self._site(id(name))
-            file = site.location if site else getattr(sys.modules.get(module), "__file__", None) or ""
-            package = module.partition(".")[0]
-            if file.startswith(sites.INSTALLED) and (package != home or package in ("sonnet", "tf_slim")):
-                return None
-            if site:
-                return Spot(site.source, site.node) if site.node else None
-            self._spots[module, name] = self._search(file, name)
-        return self._spots[module, name]
-
-    def _site(self, key: int | str) -> sites.Site | None:
-        if key not in _sites and not self._has_looked:
-            self._has_looked = True
-            for code in sites.known.copy().values():
-                for site in code.sites.copy().values():
-                    _sites[id(site.name or site.statement)] = _sites[site.location] = site
-        return _sites.get(key)
-
-    def _search(self, file: str, name: str) -> Spot | None:
-        """For a call that has not run in this process, as in a template from a pickle."""
-        source = parse("".join(linecache.getlines(file)))
+    def _spot(self, module: str, name: str) -> Spot | None:
+        """None for a call in a library, whose text is not the model's, and for one without source."""
+        if is_library(module):
+            return None
+        if isinstance(name, SiteText):
+            return Spot(name.site.source, name.site.node) if name.site.node else None
+        # The call has not run in this process, as in a template from a pickle.
+        source = parse("".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or "")))
         if source not in self._calls:
             self._calls[source] = {source.describe(n): n for n in source.parents if isinstance(n, ast.Call)}
         return Spot(source, node) if (node := self._calls[source].get(name)) else None
 
     def _on_line(self, where: str) -> tuple[Spot, ...]:
         """For what is recorded with a line but no place: a captured template, or a part of a `once` object."""
-        _sites.pop(where if not self._has_looked else "", None)  # The file may have been edited and run again.
-        site = self._site(where)
-        if site is None or site.node is None or where.startswith(sites.INSTALLED):
+        if not isinstance(where, SiteText) or (site := where.site).node is None:
             return ()
         nodes = site.source.on_line[vars(site.node)["lineno"]]
         return tuple(Spot(site.source, node) for node in nodes if isinstance(node, ast.Call))
@@ -234,10 +219,6 @@ class Survey:
             order = {count: age for age, count in enumerate(sorted(set(series.values())), 1)}
             ages.update({path: order[count] for path, count in series.items() if len(order) > 1})
         return ages
-
-
-# By location, and by the id of the name: a place has that very string, while an equal one may be from another file.
-_sites: weakref.WeakValueDictionary[int | str, sites.Site] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -330,5 +330,5 @@ def test_a_name_that_several_items_have_does_not_tell_them_apart(first, then, ma
         return [make(start, "small" if start < 9 else "large") for start in starts if start != skipped]
 
     assert_close([first(model)(2.0), then(model)(2.0)], [3, 5, 17] * 2)
-    with pytest.raises(TemplateError, match="several items have one name"):
+    with pytest.raises(TemplateError, match="has made 'small' already"):
         then(model)(3.0)
