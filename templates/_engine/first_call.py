@@ -48,6 +48,7 @@ def succeed(call: Call) -> None:
     with store.lock:
         # In a recursion, only the outermost call can tell.
         if not store.built and all(ancestor.store is not store for ancestor in call.ancestors()):
+            store.catch_up()
             look_for_hidden_children(call)
             store.commit(call.has_kept)
         end(call)
