@@ -92,6 +92,7 @@ def is_unplaced(saved: Place, place: Place) -> bool:
     """Whether a pickle has this place, but without a turn for each of its loops. Such entries go out in order."""
     remaining = iter(place.turns)
     lacks_turns = len(saved.turns) < len(place.turns) and all(turn in remaining for turn in saved.turns)
+    lacks_turns = lacks_turns and all(type(turn) is int or turn in saved.turns for turn in place.turns)
     return (saved.turns == UNPLACED or lacks_turns) and saved._replace(turns=place.turns) == place
 
 

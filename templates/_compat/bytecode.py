@@ -162,9 +162,12 @@ def local(frame: FrameType, name: str, default: Any = None) -> Any:
 
 
 def has_own_locals(code: CodeType) -> bool:
-    """False if it may hold that copy, from `locals()`."""
-    # Python 3.12 also mixes up the name of a comprehension with the same one of a closure.
-    return not _COPIES_LOCALS or ("locals" not in code.co_names and set(code.co_freevars).isdisjoint(code.co_varnames))
+    """False if the function keeps that copy, as in `settings = locals()`. Reading its names would then change it."""
+    if _COPIES_LOCALS and "locals" in code.co_names:
+        ops = [op for op in dis.get_instructions(code) if not is_call(op)]
+        return not any(a.argval == "locals" and b.opname.startswith("STORE") for a, b in itertools.pairwise(ops))
+    # Python 3.12 mixes up the name of a comprehension with the same one of a closure.
+    return sys.version_info[:2] != (3, 12) or set(code.co_freevars).isdisjoint(code.co_varnames)
 
 
 def first_argument(frame: FrameType) -> Any:

@@ -60,7 +60,7 @@ def _module_of(value: Any) -> str:
     value = value.__self__ if type(value) is BuiltinFunctionType and value.__self__ is not None else value
     if issubclass(type(value), ModuleType):
         return str(vars(value).get("__name__"))
-    return str((value if inspect.isroutine(value) or isinstance(value, type) else type(value)).__module__)
+    return str(getattr(value if inspect.isroutine(value) or isinstance(value, type) else type(value), "__module__", ""))
 
 
 def gives_only_a_shape(node: ast.AST, frame: FrameType) -> bool:

@@ -1,6 +1,7 @@
 """What the source adds to a loop's names: its container, `enumerate`, counters, and why it may stop early."""
 
 import ast
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -26,11 +27,14 @@ class WrittenLoop(Loop):
         self._index: str | None = None  # The name of `enumerate`'s index.
         self._items: ast.AST | None = None  # What it loops over, without `enumerate` and `.items()`.
         self._zipped: list[tuple[str, ast.AST]] = []  # For `zip`: each name with its list.
-        self._is_reordered = self._is_over_dict = self._hides_items = False
+        self._is_reordered = self._is_over_dict = self._hides_items = self._is_unreadable = False
         self._function = function_around(source, node)
         self._counters = list(self._find_counters())
         if not isinstance(node, ast.While):
             self._read_header(node.target, node.iter, _rebound_before(source, node, self.whole, call))
+        if self._function and _keeps_its_locals(self._function):
+            # Reading its names would change that dict. Over a range, a count says as much.
+            self._is_unreadable, self.range_name, self._names, self._index = not self.range_name, None, [], None
         self.is_filtered = self._items is not None and self._is_filtered(source, self._items)
         self.stops_early = self._stops_early()
 
@@ -109,7 +113,7 @@ class WrittenLoop(Loop):
         return (index, *map(plain, words)) if words else index
 
     def is_opaque(self, frame: FrameType, turn: Hashable, may_skip: bool) -> bool:
-        return self._is_over_values and self._hides_items
+        return self._is_unreadable or (self._is_over_values and self._hides_items)
 
     def positions(self, frame: FrameType, indexes: Indexes, may_skip: bool) -> tuple[Hashable, ...]:
         items: Any = self._container(frame) if len(self._names) == 1 else None
@@ -149,6 +153,12 @@ class WrittenLoop(Loop):
 def _builtin(node: ast.AST | None) -> str:
     """The name of the function in a call such as `enumerate(items)`."""
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.args else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _keeps_its_locals(function: ast.AST) -> bool:
+    values = (node.value for node in own_nodes(function) if isinstance(node, ast.Assign))
+    return any(isinstance(value, ast.Call) and last_name(value.func) == "locals" for value in values)
 
 
 def _is_dataset(value: Any) -> bool:

@@ -1,12 +1,16 @@
 """Places come from source, which may change, vanish, or be watched."""
 
+import importlib
+import pathlib
+import pickle
 import sys
+import types
 
 import pytest
 import tensorflow as tf
 from support import assert_close, both_modes, imported, python, traced
 
-from templates import template
+from templates import TemplateError, template
 
 SOURCE = """import tensorflow as tf
 from templates import template
@@ -132,3 +136,89 @@ def test_in_a_kernel_across_cells_that_are_run_again():
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+HEADS = "import tensorflow as tf\ndef heads(d):\n    return {k: tf.Variable(lambda: v) + 0 for k, v in d.items()}\n"
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "helper.py").write_text(HEADS.replace("+ 0", f"+ 0 * len({tmp_path.name!r})"))
+    yield importlib.import_module("helper")
+    del sys.modules["helper"]
+
+
+def edit(module, old, new):
+    file = pathlib.Path(module.__file__)
+    file.write_text(file.read_text().replace(old, new))
+
+
+def assert_goes_by_key(model, mode=lambda f: f):
+    assert_close([model({"a": 1.0, "b": 2.0}), mode(model)({"b": 0.0, "a": 0.0})], [1, 2, 1, 2])
+
+
+@both_modes
+def test_a_comment_saved_before_the_template_is_made(helper, mode):
+    edit(helper, "def ", "# A comment.\ndef ")
+    assert_goes_by_key(template(helper.heads), mode)
+
+
+@both_modes
+def test_a_reloaded_helper(helper, mode):
+    template(lambda d: helper.heads(d))({"a": 1.0})
+    edit(helper, "    return", "    zero = 0\n    return")
+    importlib.reload(helper)
+    assert_goes_by_key(template(lambda d: helper.heads(d)), mode)
+
+
+def test_a_trace_never_runs_text_that_was_not_imported(helper):
+    own, outer = template(helper.heads), template(lambda d: helper.heads(d))
+    edit(helper, "+ 0", "+ 100 + 0")
+    with pytest.raises(TemplateError, match=r"helper.py has been edited since it was imported"):
+        traced(outer)({"a": 1.0})
+    assert_goes_by_key(own, traced)
+
+
+def typed(text):
+    exec(f"import tensorflow as tf\nDense = tf.keras.layers.Dense\n{text}", namespace := {"__name__": "typed"})
+    return template(namespace["f"])
+
+
+@both_modes
+def test_loops_without_source(mode):
+    assert_goes_by_key(typed(HEADS + "f = heads"), mode)
+    model = typed("def f(x):\n    for layer in [Dense(2), Dense(2)]:\n        x = layer(x)\n    return x")
+    assert_close(model(tf.ones([1, 2])), mode(model)(tf.ones([1, 2])))
+    assert len(model.variables) == 4
+    for loop in ("for v in d.values()", "for v in list(d.values())[:] if v"):
+        with pytest.raises(TemplateError, match="items cannot be read"):
+            mode(typed(f"def f(d):\n    return [tf.Variable(1.0) + v {loop}]"))({"a": 1.0})
+
+
+SHIPPED = """import tensorflow as tf
+def f(x, flip=False):
+    if flip:
+        return tf.keras.layers.Dense(2)(x)
+    parts = [tf.keras.layers.Dense(2)(x) for _ in range(2)]
+    return tf.keras.layers.Dense(2)(parts[0]) - parts[1] * tf.Variable(lambda: tf.random.normal([]))
+"""
+
+
+@pytest.mark.parametrize("saved_with_source", [True, False])
+def test_a_pickle_and_a_checkpoint_open_with_and_without_source(tmp_path, monkeypatch, saved_with_source):
+    def function(has_source):
+        (file := tmp_path / "shipped.py").write_text(SHIPPED)
+        monkeypatch.setitem(sys.modules, "shipped", module := types.ModuleType("shipped"))
+        exec(compile(SHIPPED, file if has_source else "/build/shipped.py", "exec"), vars(module))
+        return module.f
+
+    saved, x = template(function(saved_with_source)), tf.ones([1, 2])
+    expected, data = saved(x), pickle.dumps(saved)
+    path = tf.train.Checkpoint(m=saved).write(str(tmp_path / "saved"))
+    restored = template(function(not saved_with_source))
+    tf.train.Checkpoint(m=restored).read(path)
+    assert_close([pickle.loads(data)(x), restored(x)], [expected] * 2)
+    with pytest.raises(TemplateError):
+        pickle.loads(data)(x, flip=True)

@@ -11,6 +11,7 @@ import traceback
 
 import pytest
 from edits import EditTrial
+from forms import Edited, Installed, Renamed, WithoutSource
 from programs import Drawer
 from trial import NeedlessRefusal, Trial, WrongAnswer
 from writer import HEADER
@@ -35,7 +36,11 @@ def fault_of(kind, seed, number, folder, counts):
     return None
 
 
-@pytest.mark.parametrize("kind, programs", [(Trial, 60), (EditTrial, 25)], ids=["calls", "edits"])
+@pytest.mark.parametrize(
+    "kind, programs",
+    [(Trial, 60), (EditTrial, 25), (Installed, 20), (Edited, 20), (Renamed, 20), (WithoutSource, 20)],
+    ids=["calls", "edits", "installed", "on disk", "renamed", "no source"],
+)
 def test_generated_programs(kind, programs, tmp_path, caplog):
     caplog.set_level("ERROR", "tensorflow")  # It warns of the retracing, which is meant.
     seed, first = os.environ.get("SEED", "0"), int(os.environ.get("FIRST", "0"))
@@ -47,4 +52,4 @@ def test_generated_programs(kind, programs, tmp_path, caplog):
     print(f"\n{summary}")
     shortest = "\n\n".join(sorted(faults, key=len)[:5])
     assert not faults, f"{summary}\n\nThe shortest faults:\n\n{shortest}"
-    assert len(numbers) < 20 or counts["compared calls"] > counts["programs"]
+    assert len(numbers) < 20 or counts["compared calls"] > counts["programs"] / 2

@@ -341,3 +341,32 @@ def test_a_pickle_knows_which_layer_was_picked(reopened, name):
 def test_a_pickle_of_unchanged_code_opens(reopened, text):
     old, opened = reopened(text, "# Moved.\n---\n" + text)
     assert_close(tf.nest.flatten(opened(X)), tf.nest.flatten(old(X)))
+
+
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        ("return Dense(2)(x) * tf.sigmoid(Dense(2)(x))", "gate = tf.sigmoid(Dense(2)(x))\nreturn Dense(2)(x) * gate"),
+        ("return Dense(2)(x) - Dense(2)(x)", "right = Dense(2)(x)\nreturn Dense(2)(x) - right"),
+        edited("q, k = [Dense(2)(x) for _ in range(2)]\nreturn q - k", "q, k =", "k, q ="),
+        (
+            "a = Dense(2)(x)\nb = Dense(2)(x * 2)\nreturn a - b",
+            "d = Dense(units=2)(x + x)\nc = Dense(1 + 1)(x)\nreturn c - d",
+        ),
+    ],
+)
+def test_without_evidence_that_they_kept_their_places_a_restore_is_refused(model, restore, before, after):
+    old, new = model(before), model(after)
+    old(X), restore(new, old).expect_partial()
+    with pytest.raises(TemplateError, match="changed places"):
+        new(X)
+
+
+def test_variables_of_other_shapes_cannot_have_changed_places(model, restore):
+    old = model("return Dense(1, use_bias=False)(x) * tf.sigmoid(Dense(2, use_bias=False)(x))")
+    new = model(
+        "a = Dense(units=1, use_bias=False)(x)\nb = tf.nn.sigmoid(x=Dense(units=2, use_bias=False)(x))\nreturn a * b"
+    )
+    expected = old(X)
+    restore(new, old)
+    assert_close(new(X), expected)

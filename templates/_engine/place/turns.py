@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 ARM = "arm"
 _NOTED = (("length",), ("mark",))  # The ends of the places under which a first call notes each pass.
+_AT_RANDOM = "is in a loop that skips turns at random, and its turns look alike"
 _ADVICE = (
     "Put each turn in a scope of its own, as in `with scope(item.name):`, or give each variable a name of its own. "
     "Or loop over all the items on every call, as in `for i, item in enumerate(items)`, and skip one with `continue`."
@@ -105,15 +106,20 @@ class Turns:
         if loop.range_name and turn is not None:
             return self.found.append((depth, turn))
         if loop.is_opaque(frame, turn, may_skip):
-            raise _unclear(self._call, "is in a loop whose items cannot be read")
+            raise _unclear(
+                self._call, "is in a loop whose items cannot be read (is its source missing, or `locals()` kept?)"
+            )
         length, number = loop.listed(frame)
         positions = loop.positions(frame, indexes, may_skip) if turn is None or tests else ()
         if length and (positions if turn is None else number is not None):
             self._lists += ((length, number),)
         zipped = loop.positions_in_zip(frame, indexes) if may_skip else ()
         self._marks += (zipped,) if zipped else ()
-        if len(positions) > 1 or (turn is None and not (positions or zipped)):
-            self._is_random |= any(uses_randomness(test, at) for test, at in tests)
+        is_alike = len(positions) > 1 or (turn is None and not (positions or zipped))
+        if is_alike and any(uses_randomness(test, at) for test, at in tests):
+            if positions:
+                raise _unclear(self._call, _AT_RANDOM)
+            self._is_random = True
         if turn is None and len(positions) > 1:
             self._choices += ((len(self.found), may_skip),)
             turn = positions
@@ -230,10 +236,7 @@ def find_by_name(call: Call, key: Key, recorded: dict[Key, T]) -> T | None:
 def _check_random(call: Call, place: Place, where: str) -> None:
     is_alone = call.is_first and not any(getattr(p, "sites", None) == place.sites and p != place for p in call.passes)
     if call.passes[place] > 1 or is_alone:
-        raise call.refuse(
-            f"{where} is in a loop that skips turns at random, and its turns look alike, so it cannot tell which were "
-            f"meant. {_ADVICE}"
-        )
+        raise call.refuse(f"{where} {_AT_RANDOM}, so it cannot tell which were meant. {_ADVICE}")
 
 
 def count_pass(call: Call, stack: Stack, folder: str, name: str | None) -> tuple[Key, Turns | None]:

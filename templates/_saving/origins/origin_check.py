@@ -114,6 +114,11 @@ class _Comparison:
         lost = {clue for path in old for clue in old[path] - new.get(path, set())}
         moved = lost & {clue for path in new for clue in new[path] - old.get(path, set())}
         counts = collections.Counter(clue for side in (old, new) for clues in side.values() for clue in clues)
+        statements = collections.defaultdict(set)  # Those that have each clue. The turns of a loop share one.
+        for side, (origins, clues) in enumerate([(theirs, old), (ours, new)]):
+            for path, origin in origins.items():
+                for clue in clues[path]:
+                    statements[clue].add((side, origin.steps))
         doubts, unproven, is_shuffled = {}, [], before == after
         for path in changed:
             address = theirs[path].address
@@ -121,10 +126,10 @@ class _Comparison:
             if is_same_object and counts["address", address] == 2 and address not in self.survey.addresses.by_position:
                 continue
             gone, come = ({kind for kind, _ in moved & (a[path] - b[path])} for a, b in [(old, new), (new, old)])
-            own = {clue[0] for clue in old[path] & new[path] if counts[clue] == 2}
-            if not own or (own == {"turns"} and self._is_unpacked_otherwise(path)):
+            kept = old[path] & new[path]
+            if self._is_unpacked_otherwise(path) or all(len(statements[clue]) > 2 for clue in kept):
                 unproven.append(path)
-            if own.intersection(_STRONG):
+            if any(clue[0] in _STRONG and counts[clue] == 2 for clue in kept):
                 # It has kept something that no other has, so one clue that went elsewhere was only an edit.
                 is_traded = bool(gone.intersection(_STRONG) and come.intersection(_STRONG))
                 has_moved = is_traded or bool((gone | come).intersection(_DECISIVE))
@@ -139,12 +144,11 @@ class _Comparison:
             elif self._is_another_branch(path):
                 doubts[path] = "was saved from another statement, which is still there but did not run"
         for path in unproven:
-            # Statements that were equal and still are mean the same in either order.
             rivals = (other for other in unproven if self._shapes.get(other) == self._shapes.get(path))
-            if any(_statements(side[other]) != _statements(side[path]) for other in rivals for side in (theirs, ours)):
+            # Statements whose results go the same way, as in `x = f(x)`, are known by nothing but their order.
+            differ = (_uses(side[other]) != _uses(side[path]) for other in rivals for side in (theirs, ours))
+            if self._is_unpacked_otherwise(path) or any(differ):
                 doubts.setdefault(path, "may have changed places with another")
-            elif self._is_unpacked_otherwise(path):
-                doubts.setdefault(path, "may be unpacked into another name")
         return doubts
 
     def _is_unpacked_otherwise(self, path: str) -> bool:
@@ -222,13 +226,13 @@ def _is_same(theirs: Origin, ours: Origin) -> bool:
     return theirs[2:] == ours[2:] and all(step in remaining for step in fewer)
 
 
-def _statements(origin: Origin) -> Hashable:
-    return tuple(step[:-1] for step in origin.steps)
+def _uses(origin: Origin) -> Hashable:
+    return tuple((step.target, step.context) for step in origin.steps)
 
 
 def _whole(origin: Origin) -> Hashable:
     """Without the count of equal statements, which an edit to another of them changes."""
-    return _statements(origin), origin[2:]
+    return tuple(step[:-1] for step in origin.steps), origin[2:]
 
 
 def _keys(origin: Origin) -> tuple[str, ...]:

@@ -1,5 +1,8 @@
 """Rule 1: a variable that is meant to be fresh on each call is refused, and `scratch()` gives one."""
 
+import collections
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -248,3 +251,41 @@ def test_the_slots_of_a_lasting_optimizer_are_as_fresh_as_their_variables(mode):
 
     step = mode(model)
     assert_close([step(), step()], [[-1, -1], [-2.5, -1]])
+
+
+Order = collections.namedtuple("Order", "size")
+
+
+@pytest.mark.parametrize(
+    "body, make",
+    [
+        (lambda brand_ids: tf.Variable(brand_ids) + 0, lambda n: [n]),
+        (lambda choice: tf.Variable(choice) + 0, int),
+        (lambda order: tf.Variable(order.size) + 0, Order),
+        (lambda normal: tf.Variable(normal.shape) + 0, lambda n: types.SimpleNamespace(shape=n)),
+    ],
+)
+def test_no_name_makes_an_argument_look_like_noise_or_a_shape(body, make):
+    model = template(body)
+    model(make(1))
+    with pytest.raises(TemplateError, match="starts from the call's arguments"):
+        model(make(3))
+
+
+NOISE, SOURCE = np.random.standard_normal, np.random.default_rng(0)
+
+
+def drawn(size):
+    return SOURCE.normal(size=size)
+
+
+@pytest.mark.parametrize("draw", [lambda n: NOISE(n), lambda n: SOURCE.gamma(1.0, size=n), lambda n: drawn(n)])
+def test_noise_is_noise_under_any_name(draw):
+    model = template(lambda units, x: x * tf.Variable(draw(units)))
+    assert_close(2 * model(2, np.ones(2)), model(2, np.full(2, 2.0)))
+
+
+def test_a_loop_over_a_tensor_under_another_import_name():
+    flow = tf
+    with pytest.raises(TemplateError, match="loop over tensors"):
+        template(lambda n: [tf.Variable(1.0) for _ in flow.range(n)])(2)

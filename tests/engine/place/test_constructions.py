@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import sonnet as snt
 import tensorflow as tf
@@ -289,3 +290,71 @@ def test_a_tuple_of_a_generator(first, then):
     """Python 3.14 makes it without a call."""
     model = template("model")(lambda: tuple(start_at(2.0 + i) for i in range(2)))
     assert_close([first(model)(), then(model)()], [2, 3, 2, 3])
+
+
+FIVE = np.full([1, 1], 5, "float32")
+
+
+def under_an_if(layer, value=FIVE):
+    if value is not None:
+        layer.kernel.assign(value)
+
+
+def after_a_return(layer, value=FIVE):
+    if value is None:
+        return
+    layer.kernel.assign(value)
+
+
+class Setter(tf.Module):
+    def __call__(self, layer):
+        layer.kernel.assign(FIVE)
+
+
+PRETRAINED = tf.Variable(FIVE)
+
+
+@both_orders
+@pytest.mark.parametrize(
+    "set_up",
+    [under_an_if, after_a_return, lambda layer: Setter()(layer), lambda layer: layer.kernel.assign(PRETRAINED)],
+)
+def test_a_starting_value_counts_once_however_it_is_written(first, then, set_up):
+    @template
+    def model(x):
+        (layer := times(2.0)).build([1, 1])
+        set_up(layer)
+        return layer(x)
+
+    assert_close(first(model)(X), 5 * X)
+    model.variables[0].assign([[7.0]])
+    assert_close([then(model)(X), model(X)], [7 * X] * 2)
+
+
+@both_modes
+def test_a_starting_value_that_only_later_calls_give(mode):
+    @template
+    def model(value):
+        (layer := times(2.0)).build([1, 1])
+        under_an_if(layer, value)
+        return layer(X)
+
+    model(None)
+    with pytest.raises(TemplateError, match="would undo its training"):
+        mode(model)(FIVE), mode(model)(FIVE)
+
+
+@both_orders
+def test_a_reset_of_state_runs_whenever_it_is_asked_for(first, then):
+    class Counter(tf.Module):
+        def __init__(self):
+            self.count = tf.Variable(0.0, trainable=False)
+
+    @template
+    def model(reset):
+        counter = Counter()
+        if reset:
+            counter.count.assign(0.0)
+        return counter.count.assign_add(1.0) + 0
+
+    assert_close([first(model)(True), then(model)(False), then(model)(True), model(True)], [1, 2, 1, 1])

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import types
+import weakref
 
 import pytest
 import tensorflow as tf
@@ -332,3 +333,81 @@ def test_a_name_that_several_items_have_does_not_tell_them_apart(first, then, ma
     assert_close([first(model)(2.0), then(model)(2.0)], [3, 5, 17] * 2)
     with pytest.raises(TemplateError, match="has made 'small' already"):
         then(model)(3.0)
+
+
+def inner_loop_of_the_same_name(skip):
+    found = []
+    for i in range(3):
+        if i in skip:
+            continue
+        base = 10.0 * i
+        for i in range(2):
+            found.append(variable(base + i))
+    return found
+
+
+def comprehension_of_the_same_name(skip):
+    found = []
+    for i in [block for block in range(3) if block not in skip]:
+        base = 10.0 * i
+        found += [variable(base + i) for i in range(2)]
+    return found
+
+
+@both_orders
+@pytest.mark.parametrize("body", [inner_loop_of_the_same_name, comprehension_of_the_same_name])
+def test_a_name_that_is_bound_again_says_nothing_of_the_turn(first, then, body):
+    model = template(body)
+    assert_close([first(model)([]), then(model)([])], [0, 1, 10, 11, 20, 21] * 2)
+    with pytest.raises(TemplateError, match="cannot tell which were meant"):
+        then(model)([0])
+
+
+@both_orders
+@pytest.mark.parametrize("make", [variable, layer, child])
+@pytest.mark.parametrize("sizes", [[1, 1, 1], [0.5, 0.5, 0.5]])
+def test_zip_with_other_flags(first, then, make, sizes):
+    model = template("model")(lambda flags: [make(2.0) * size for size, flag in zip(sizes, flags) if flag])
+    assert_close(first(model)([True, True, False]), then(model)([True, True, False]))
+    with pytest.raises(TemplateError, match="other items or keys"):
+        then(model)([True, False, True])
+
+
+@both_orders
+def test_zip_of_keys_with_other_flags(first, then):
+    model = template("model")(lambda keys, flags: [variable(START[key]) for key, flag in zip(keys, flags) if flag])
+    assert_close([first(model)("abc", [1.0] * 3), then(model)("cba", [1.0, 0.0, 1.0])], [2, 3, 5, 5, 2])
+
+
+@both_orders
+@pytest.mark.parametrize("make", [variable, layer])
+def test_map_structure_over_other_keys(first, then, make):
+    model = template("model")(lambda starts: tf.nest.map_structure(make, starts))
+    assert_close([first(model)({"b": 2.0, "c": 3.0}), then(model)({"c": 0.0, "b": 0.0})], [2, 3, 2, 3])
+    with pytest.raises(TemplateError, match="other items or keys"):
+        then(model)({"a": 0.0, "b": 0.0})
+
+
+@both_modes
+def test_the_dict_from_locals_is_left_alone(mode):
+    @template
+    def model(units=8):
+        settings = locals()
+        for _ in range(2):
+            units //= 2
+            layer(1.0), variable(1.0)
+        return settings["units"]
+
+    assert_close([mode(model)(), model()], [8, 8])
+
+
+def test_a_deleted_tensor_is_freed():
+    @template
+    def model():
+        reference = weakref.ref(large := tf.ones(3))
+        for _ in range(2):
+            variable(1.0)
+        del large
+        return reference() is None
+
+    assert model() and model()
