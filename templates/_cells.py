@@ -16,7 +16,7 @@ from ._engine.call import Call, Mode, Plugin, running
 from ._engine.ownership.adoption import adopt
 from ._engine.run import WATCHER, run
 from ._errors import refusal
-from ._keras import host_layers
+from ._keras import dropout_masks, host_layers  # noqa: F401 (the first plugs in on import)
 from ._keras.keras_inputs import call_as_layer, has_keras_input
 from ._state.entries import VariableEntry
 from ._template import Template, check_arguments

@@ -12,6 +12,7 @@ from ._compat.tf import tf_checkpoints
 from ._copies.captures import DecoratedMethod
 from ._engine.call import running
 from ._errors import refusal
+from ._frames.names import is_in_a_class
 from ._frames.sites import remember_source
 from ._template import Template
 
@@ -21,10 +22,7 @@ _binding = threading.RLock()
 def is_method(func: Any) -> bool:
     """Whether a function was defined in a class body. `__set_name__` is not told under `tf.function`."""
     func = getattr(func, "python_function", func)
-    if not inspect.isfunction(func):
-        return False
-    scope = func.__qualname__.rpartition(".")[0]
-    return bool(scope) and not scope.endswith(">") and list(inspect.signature(func).parameters)[:1] == ["self"]
+    return is_in_a_class(func) and list(inspect.signature(func).parameters)[:1] == ["self"]
 
 
 class Method(DecoratedMethod):

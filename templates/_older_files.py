@@ -1,5 +1,6 @@
 """All that is done only so that the files of earlier releases open. Each function acts as such a file is read."""
 
+import re
 import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from ._errors import PACKAGE, TemplateError
-from ._numbering import without_numbers
+from ._numbering import base_of, with_folders, without_numbers
 from ._state.entries import Entry, Place, VariableEntry
+from ._state.paths import Former
 from ._state.store import Store
 
 # A `TemplateLayer` in a Keras file without this key passed its mask on wherever it could not tell.
@@ -21,8 +23,8 @@ def use_saved_path(store: Store, entry: VariableEntry, is_saved: Callable[[str],
     if not (entry.path and (is_saved or store.waiting.offers)):
         return
     is_saved, path = is_saved or store.waiting.__contains__, entry.path
-    other = entry.former_path or (_other_path_of_slot(store, entry) if not is_saved(path) else "")
-    if other and other not in store.members and is_saved(other):
+    others = [] if is_saved(path) else [_with_former_folders(store, path), _other_path_of_slot(store, entry)]
+    if other := next((p for p in (entry.former_path, *others) if p and p not in store.members and is_saved(p)), None):
         entry.path, entry.former_path = store.paths.take(other), ""
         store.retired += [path] if is_saved(path) else []
         if store.members.get(path) is entry:
@@ -34,6 +36,22 @@ def use_saved_paths(store: Store, is_saved: Callable[[str], bool], folder: str =
     for entry in store.members.copy().values():
         if isinstance(entry, VariableEntry):
             use_saved_path(store, entry, lambda path: is_saved(folder + path))
+
+
+def _with_former_folders(store: Store, path: str) -> str:
+    """A named RNN had the folder of an unnamed one, and a name made of another layer's had Keras's counter in it."""
+    former, names = "", dict[str, str]()
+    for folder in with_folders(path):
+        part, (moved, name, was_folder) = folder.rpartition("/")[2], store.paths.former.get(f"{folder}/", Former())
+        old = next((part.replace(new, raw, 1) for new, raw in reversed(names.items()) if new in part), part)
+        if was_folder and name not in (base_of(part), old):
+            old = name
+        elif name and name not in (old, part):
+            old, names[base_of(name)] = part, name
+        elif name:
+            old, names[part] = name, name
+        former = moved or f"{former}{old}/"
+    return former[:-1]
 
 
 def _other_path_of_slot(store: Store, entry: VariableEntry) -> str:
@@ -89,11 +107,15 @@ def _place_of_format_1(row: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def is_unplaced(saved: Place, place: Place) -> bool:
-    """Whether a pickle has this place, but without a turn for each of its loops. Such entries go out in order."""
+    """Whether a pickle has this place, but in a form that differs. Such entries go out in order."""
     remaining = iter(place.turns)
     lacks_turns = len(saved.turns) < len(place.turns) and all(turn in remaining for turn in saved.turns)
     lacks_turns = lacks_turns and all(type(turn) is int or turn in saved.turns for turn in place.turns)
-    return (saved.turns == UNPLACED or lacks_turns) and saved._replace(turns=place.turns) == place
+    # Each of a decorator's ways to call its function had a site of its own.
+    sites = tuple(re.sub(r"(: \w+(\w+,)*\*\w+(,\*\*\w+)?) #\d+$", r"\1 #0", name) for name in saved.sites)
+    if saved.turns == UNPLACED or lacks_turns:
+        return place in (saved._replace(turns=place.turns), saved._replace(turns=place.turns, sites=sites))
+    return saved != place == saved._replace(sites=sites)
 
 
 def child_of_format_1(row: tuple[Any, ...]) -> dict[str, Any]:

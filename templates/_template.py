@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import tensorflow as tf
@@ -15,7 +15,7 @@ import tensorflow as tf
 from . import _copying
 from ._children import Inner, ModuleView, children_of
 from ._compat.keras import keras_files
-from ._compat.tf import tf_checkpoints, tf_graphs, tf_tracing
+from ._compat.tf import tf_checkpoints, tf_graphs, tf_tracing, tf_variables
 from ._copies import cloning
 from ._copies.stand_ins import listing_store, meant
 from ._engine.call import running
@@ -30,6 +30,7 @@ from ._keras.losses import LatestLosses, regularization_terms
 from ._saving import checkpoints, keras_saving
 from ._saving.load import loading
 from ._saving.load.matching import LoadReport
+from ._state.entries import VariableEntry
 from ._state.store import HasStore, Store
 from ._values import variants
 
@@ -174,18 +175,18 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     @property
     def global_variables(self) -> list[tf.Variable]:
         """The variables that are not in TF1's collection of local variables."""
-        return [entry.value for entry in listing_store(self).named().values() if not entry.is_local]
+        return _listed(entry for entry in listing_store(self).named().values() if not entry.is_local)
 
     @property
     def local_variables(self) -> list[tf.Variable]:
         """The variables in TF1's collection of local variables."""
-        return [entry.value for entry in listing_store(self).named().values() if entry.is_local]
+        return _listed(entry for entry in listing_store(self).named().values() if entry.is_local)
 
     @property
     def trainable_variables(self) -> list[tf.Variable]:
         """The variables to give an optimizer. Those of frozen layers and children are left out."""
         store = listing_store(self)
-        return [entry.value for entry in store.named().values() if not store.is_frozen and entry.settings.trainable]
+        return _listed(entry for entry in store.named().values() if not store.is_frozen and entry.settings.trainable)
 
     @property
     def non_trainable_variables(self) -> list[tf.Variable]:
@@ -372,3 +373,7 @@ def check_arguments(name: object, func: Any, custom_getter: object = None) -> No
                 "a generator or coroutine runs after its call has returned, when variables are no longer recorded. "
                 "Make a template of the step that it repeats, and call that from it.",
             )
+
+
+def _listed(entries: Iterable[VariableEntry]) -> list[tf.Variable]:
+    return [shard for entry in entries for shard in tf_variables.shards_of(entry.value)]

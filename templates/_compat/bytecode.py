@@ -155,8 +155,9 @@ def local(frame: FrameType, name: str, default: Any = None) -> Any:
     """
     snapshot = frame.f_locals
     value = snapshot.get(name, default)
-    # Not if a debugger or the user has the copy too.
-    if _COPIES_LOCALS and sys.getrefcount(snapshot) == 3 and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+    # Not if the user has the copy too, nor under a debugger or a profiler, for which Python writes it back.
+    is_ours = _COPIES_LOCALS and sys.getrefcount(snapshot) == 3 and not (sys.gettrace() or sys.getprofile())
+    if is_ours and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         snapshot.clear()
     return value
 
@@ -164,7 +165,8 @@ def local(frame: FrameType, name: str, default: Any = None) -> Any:
 def has_own_locals(code: CodeType) -> bool:
     """False if the function keeps that copy, as in `settings = locals()`. Reading its names would then change it."""
     if _COPIES_LOCALS and "locals" in code.co_names:
-        ops = [op for op in dis.get_instructions(code) if not is_call(op)]
+        passed = ((), None, "fscope")  # AutoGraph writes `converted_call(locals, (), None, fscope)`.
+        ops = [op for op in dis.get_instructions(code) if not is_call(op) and op.argval not in passed]
         return not any(a.argval == "locals" and b.opname.startswith("STORE") for a, b in itertools.pairwise(ops))
     # Python 3.12 mixes up the name of a comprehension with the same one of a closure.
     return sys.version_info[:2] != (3, 12) or set(code.co_freevars).isdisjoint(code.co_varnames)

@@ -15,3 +15,10 @@ def is_placeholder_class(cls: type) -> bool:
 def is_library(module: object) -> bool:
     """Whether a module is Python's, or that of a library whose layers take the same branches on every call."""
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def is_named_by_graph(item: object) -> bool:
+    """Whether it is one of Probability's bijectors or distributions, whose name has a graph's number for its scope."""
+    return any(base.__module__.startswith("tensorflow_probability") for base in type(item).__mro__) and hasattr(
+        item, "parameters"
+    )

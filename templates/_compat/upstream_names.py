@@ -41,7 +41,7 @@ _ALWAYS = {
 _KERAS_3 = {
     "layers.layer": "__call__() call_context= outputs= 'current_call_ctx'",
     "layers.rnn.rnn": "build()",
-    "variables core": "_deferred_initialize()",
+    "variables core": "_deferred_initialize() 'uninitialized_variables'",
     "seed_generator": "global_seed_generator()",
     "utils.naming": "unique_name= 'object_name_uids'",
     "name_scope core": "'name_scope_stack'",

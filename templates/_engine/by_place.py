@@ -1,15 +1,18 @@
 """Answers `tf.Variable(...)` inside a template: records it the first time, replays it afterwards."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
 from .._compat.roles import Role
 from .._compat.tf import tf_graphs
+from .._compat.tf.tf_tracing import is_thrown_away
+from .._errors import TemplateError
 from .._frames.owners import all_methods, owners_in
 from .._state.entries import Spec, VariableEntry
-from .call import Call, Mode, Phase
+from .call import Call, Phase
 from .checks import check_fits
 from .creating.creation import make, outside_traces, shape_and_dtype
 from .creating.scratch import is_fresh, make_fresh
@@ -20,16 +23,24 @@ from .ownership import caches
 from .ownership.recording import find_again, hand_to_layer, new_entry, note_functions, record
 from .place.requests import Request
 
-_SCRATCH = Mode.SCRATCH
-
 
 def creator(call: Call, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     """The variable creator of a running call."""
-    if call.mode is _SCRATCH and is_fresh(call, sys._getframe(1)):
+    try:
+        return _answer(call, next_creator, options, sys._getframe(1))
+    except TemplateError as error:
+        # Keras 3 catches it while a layer builds, and goes on with random weights. What it only rehearses comes again.
+        if call.graph is tf_graphs.default_graph() or not is_thrown_away(tf_graphs.default_graph()):
+            call.refused = call.refused or error
+        raise
+
+
+def _answer(call: Call, next_creator: tf_graphs.Creator, options: dict[str, Any], frame: FrameType) -> Any:
+    if call.has_used_scratch and is_fresh(call, frame):
         return make_fresh(call, options)
     if options.get("collections") and _is_a_later_calls_metric(call, options["collections"]):
         return next_creator(**options)
-    request = Request(call, options.get("name"), sys._getframe(2))
+    request = Request(call, options.get("name"), frame.f_back or frame)
     call, initial = request.call, options["initial_value"]
     asked = shape_and_dtype(initial, options.get("shape"), options.get("dtype"))
     entry: Any = call.store.by_place.get(request.key)

@@ -94,6 +94,8 @@ class Call:
     is_first = False  # Whether the template was unbuilt when the call began.
     graph: Any = None  # The graph that it is traced in. None if it is eager.
     mode = Mode.RECORD
+    has_used_scratch = False
+    refused: TemplateError | None = None  # A request's refusal. It ends the call, even if a library has caught it.
     layer: Any = None  # The innermost Keras layer that was running when the call began.
     plugins: tuple[Plugin, ...] = ()  # The features that take part in it.
     _handing: tuple[Plugin, ...] = ()  # Those of them that have a say in what the function gets for a variable.

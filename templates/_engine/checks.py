@@ -80,7 +80,9 @@ def check_new(call: Call, what: str, where: str, is_named: bool, clash: str | No
             f"{what} at {where} is new after the first call and has no name, so its checkpoint key would depend "
             "on the order of calls. Pass name=... to it."
         )
-    recorded = [f"\n  {path} at {entry.where}" for path, entry in list(store.members.copy().items())[:10]]
+    unbuilt = [entry for child, entry in store.live_children() if not child.built]
+    earlier = [(path, entry) for path, entry in store.members.copy().items() if entry not in unbuilt]
+    recorded = [f"\n  {path} at {entry.where}" for path, entry in earlier[:10]]
     raise call.refuse(
         f"{what} at {where} is new: the first call did not make it. That call recorded:"
         f"{''.join(recorded) or ' nothing'}\n"

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .. import _older_files
 from .._compat.keras import keras_state
 from .._compat.tf import tf_graphs
 from .._frames.owners import has_folder
@@ -19,7 +20,8 @@ from .checks import check_new
 from .creating.creation import create_scratch, make, outside_traces
 from .first_values.writes import Writes
 from .ownership import adoption
-from .ownership.recording import check_may_be_new, find_again, note_functions, path_for
+from .ownership.naming import path_for
+from .ownership.recording import check_may_be_new, find_again, note_functions
 from .place.requests import Asker, Request
 from .thread_locks import claim, claim_if_optimizers, release
 
@@ -106,13 +108,14 @@ def _list(call: Call, entry: ObjectEntry, name: str | None, made: _Made, older: 
     if len(made) == 1 and made[0][0].value is value:
         made[0][1].rename(name)
     elif not isinstance(value, HasStore):
-        folder = store.paths.give_folder(value, store.paths.take_numbered(folder + (name or label)) + "/")
+        folder = store.paths.move_folder(value, folder + (name or label))
         entry.path = folder[:-1]
         for layer in layers:
             store.paths.choose_folder(layer, folder + keras_state.label(layer)[0])
     for part, asker in made:
         part.path = path_for(asker, folder)
     for part, asker in adoption.without_replaced(store, value, made):
+        _older_files.use_saved_path(store, part)
         store.add(part)
         if part.restored_at is not None and asker.owners:
             part.checks += (Writes(part, has_owner=True),)

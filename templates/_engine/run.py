@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType, MethodType
@@ -14,6 +15,7 @@ from .._compat.keras.keras_state import watch_layers
 from .._compat.tf import tf_graphs, tf_tracing
 from .._compat.tf.tf_graphs import CREATORS, OUR_PRIORITY, SCOPE, SCOPE_COUNTS, thread_state
 from .._errors import TemplateError, refusal
+from .._frames.names import is_in_a_class
 from .._frames.sites import converting
 from .._frames.stack import follow
 from .._frames.tracebacks import readable
@@ -78,10 +80,14 @@ def run(
         scopes[SCOPE], scopes[SCOPE_COUNTS] = store.scope.duplicate(), OpenedScopes()
         thread[CREATORS] = [*others, (OUR_PRIORITY, MethodType(creator, call))]
         result = function(*args, **kwargs) if is_eager else _trace(template, call, sys._getframe(2))
+        if call.refused:
+            raise call.refused
         if call.endings or call.plugins or type(result) in LAZY:
             _conclude(call, result)
     except BaseException as error:
         _abandon(call)
+        if advice := _advice_for(call, error):
+            raise call.refuse(advice) from error
         if call.graph and isinstance(error, Exception):
             # A traced parent does the same for its own frames.
             caller = None if parent and parent.graph else sys._getframe(1)
@@ -91,7 +97,7 @@ def run(
         # No Python function is called here, so that Ctrl-C cannot come between these.
         running.call, thread[CREATORS] = outer_call, outer_creators
         scopes[SCOPE], scopes[SCOPE_COUNTS] = outer_scope, outer_counts
-        call.frame = call.parts = None
+        call.frame = call.parts = call.refused = None
         if ages and ages.callback in gc.callbacks:
             gc.callbacks.remove(ages.callback)
             if ages.lists or ages.folded:
@@ -121,6 +127,8 @@ def _prepare(call: Call, plugins: tuple[Plugin, ...]) -> None:
 def _layer_called(layer: Any) -> None:
     """Hears of each Keras layer that builds or runs in a thread that has called a template."""
     if call := running.call:
+        if call.refused:
+            raise call.refused
         keras_layers.forget_cached_scopes(layer)
         wait_until_built(call, layer)
         if not call.has_keras_plugins:
@@ -216,5 +224,22 @@ def _leave_graph(store: Store) -> bool:
 def _abandon(call: Call) -> None:
     with contextlib.suppress(TemplateError):  # The first error is the one to report.
         call.finish()
+    keras_state.fill_abandoned_variables()
     if call.is_first:
         first_call.end(call)
+
+
+def _advice_for(call: Call, error: BaseException) -> str | None:
+    """For errors of Python's and Keras's that come from how a method was made a template, and do not say so."""
+    if type(error) is ValueError and keras_layers.is_layer(call.instance) and keras_layers.refuses_new_state(error):
+        return (
+            "Keras 3 lets a layer gain no weights or sublayers in `call`. Write get_variable(name, shape) in place of "
+            "self.add_weight, and once(lambda: ...) in place of keeping a layer on self."
+        )
+    function, args, kwargs = call.roots
+    if type(error) is TypeError and is_in_a_class(function):
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError:
+            return "its arguments do not fit. If it is a method, name its first parameter `self`, so that it gets one."
+    return None

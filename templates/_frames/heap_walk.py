@@ -5,20 +5,19 @@ import contextlib
 import functools
 import gc
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import tensorflow as tf
 
+from .._compat.libraries import is_library
 from .._errors import PACKAGE
 
 _LEAVES = (ModuleType, FrameType, CodeType, tf.Tensor, tf.Variable, tf.Graph, tf.Operation, tf.DType)
 _CONTAINERS = (list, tuple, dict, collections.deque)
 _LONGEST_SEARCHED, _SAMPLE = 1000, 8  # A longer container, such as a replay buffer, may be taken for data.
 THREAD_MODULES = ("threading", "concurrent", "multiprocessing")
-_FOREIGN = sys.stdlib_module_names - {"__main__"} | {"tensorflow", "keras", "tf_keras", "numpy", "sonnet", PACKAGE}
 
 
 class Opaque:
@@ -110,7 +109,7 @@ def _is_data(item: Any, depth: int = 4) -> bool:
 
 
 def _is_foreign(module: object) -> bool:
-    return str(module).partition(".")[0] in _FOREIGN
+    return is_library(module) or str(module).partition(".")[0] in ("numpy", PACKAGE)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,7 +3,17 @@
 import ast
 
 from .sites import Site
-from .syntax import FUNCTIONS, computed_from, function_around, guards_of, last_name, own_nodes, stores_of, texts_in
+from .syntax import (
+    FUNCTIONS,
+    bindings_in,
+    computed_from,
+    function_around,
+    guards_of,
+    last_name,
+    own_nodes,
+    stores_of,
+    texts_in,
+)
 
 
 def is_cache_miss(site: Site) -> bool:
@@ -79,3 +89,11 @@ def is_repeated_by_gradient(site: Site) -> bool:
     gradients = [node for node in inner if isinstance(node, ast.Lambda) or node.name in returned]
     gradients = [node for node in gradients if node is not function_around(site.source, site.node)]
     return ast.unparse(site.node.func) in texts_in(*gradients)
+
+
+def names_in_common(one: Site, other: Site) -> set[str]:
+    """The names that two calls of one function both use, and that it binds only once."""
+    if not (one.node and other.node and one.function and one.function is other.function):
+        return set()
+    once = (name for name, values in bindings_in(one.function).items() if len(values) == 1)
+    return texts_in(one.node).intersection(texts_in(other.node), once)

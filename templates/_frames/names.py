@@ -107,3 +107,9 @@ def gives_a_tensor(node: ast.AST, frame: FrameType) -> bool:
     if isinstance(node, ast.Subscript):
         return gives_a_tensor(node.value, frame)
     return isinstance(value_of(node, frame), (tf.Tensor, tf.Variable))
+
+
+def is_in_a_class(function: Any) -> bool:
+    """Whether a function was defined in a class body."""
+    scope = function.__qualname__.rpartition(".")[0] if type(function) is FunctionType else ""
+    return bool(scope) and not scope.endswith(">")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,10 @@ def kind_of(item: object) -> str | None:
     """What a library's object is, if it is one that keeps the variables it makes."""
     cls: type = type(item)
     return _kind_of_class(cls)
+
+
+def is_optimizer(item: object) -> bool:
+    return kind_of(item) == "optimizer" or issubclass(type(item), getattr(sys.modules.get("sonnet"), "Optimizer", ()))
 
 
 def has_folder(item: object) -> bool:

@@ -23,7 +23,7 @@ from .._errors import PACKAGE, TemplateError
 from .autograph import before_conversion, is_users_call, lambda_of, original_of
 from .loops import Loop, loops_and_guards
 from .source import Source, parse
-from .syntax import function_around, guards_of
+from .syntax import function_around, guards_of, ways_to_pass_on
 from .written_loops import loops_around
 
 _LIBRARIES = ("tensorflow", *KERAS_PACKAGES)
@@ -178,7 +178,7 @@ class Code:
             source, file, own = _own_copy(self.generated.code, written, frame.f_globals)
             node, statement, is_lost = own.get(node, node), own.get(statement, statement), was_call and node is None
         if isinstance(node, ast.Call):
-            return Site(source.describe(node), f"{file}:{node.lineno}", source, node)
+            return Site(source.describe(ways_to_pass_on(source, node)[0]), f"{file}:{node.lineno}", source, node)
         statement = statement and source.statement_at(statement.lineno)
         site = Site("", f"{file}:{statement.lineno}" if statement else _location(frame), source, statement)
         site.is_blind = is_lost

@@ -163,3 +163,13 @@ def arguments_for(call: ast.Call, function: Function, parameter: str) -> list[as
 def names_set_in(statement: ast.AST) -> set[str]:
     targets = (target for node in (statement, *own_nodes(statement)) for target, _ in stores_of(node))
     return {name for target in targets for name in _roots(target)}
+
+
+def ways_to_pass_on(source: Source, call: ast.Call) -> list[ast.Call]:
+    """The calls by which a decorator's wrapper runs its function as this one does, if a run takes only one of them."""
+    function = function_around(source, call)
+    rest = function and function.args.vararg
+    if not (function and rest and any(last_name(getattr(part, "value", part)) == rest.arg for part in call.args)):
+        return [call]
+    ways = [node for node in own_nodes(function) if isinstance(node, ast.Call) and ast.dump(node) == ast.dump(call)]
+    return ways if all(isinstance(source.parents[way], ast.Return) for way in ways[:-1]) else [call]

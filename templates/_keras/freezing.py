@@ -1,5 +1,6 @@
 """`Template.trainable`, and what a frozen layer means for weights that outlive it."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -223,7 +224,13 @@ class _TrainedWeights:
             entries = call.store.members.copy().values()
             self._ids = {id(entry.value) for entry in entries if isinstance(entry, VariableEntry) and entry.is_trained}
         if self._ids:
-            keras_hosts.when_built(layer, lambda: keras_hosts.replace_weights(layer, self._without_gradient))
+            keras_hosts.when_built(layer, functools.partial(self._shield_built, call, layer))
+
+    def _shield_built(self, call: Call, layer: Any) -> None:
+        """A fused RNN reads its cell's weights without calling the cell."""
+        for part in _with_sublayers([layer]):
+            if not (part.trainable or call.is_outside(part)):
+                keras_hosts.replace_weights(part, self._without_gradient)
 
     def _without_gradient(self, variable: Any) -> Any:
         if id(variable) not in (self._ids or ()):

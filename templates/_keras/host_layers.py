@@ -26,6 +26,7 @@ class Hosted:
 
     def __init__(self) -> None:
         self.has_host = False  # Whether one has called it.
+        self.supports_jit = True  # Whether all the layers that it has called do.
         self.hosts_own: set[VariableEntry] = set()  # Variables that a host's own sublayers keep and save.
         self._is_frozen_inline = False  # Whether a host has frozen it that its parent makes anew on each call.
 
@@ -83,7 +84,9 @@ class _Hosting(Plugin):
 
 
 def _check_layer(call: Call, layer: Any) -> None:
-    """Refuses a layer whose variables no template could see."""
+    """Refuses a layer whose variables no template could see, and notes one that XLA cannot compile."""
+    if not getattr(layer, "supports_jit", True):
+        call.store.part(Hosted).supports_jit = False
     if not layer.built and keras_state.is_in_stateless_call() and not call.is_outside(layer):
         raise call.refuse(
             f"a {type(layer).__name__} builds under keras.StatelessScope, where it would use fresh random weights "
@@ -140,6 +143,10 @@ class _Link:
     def penalties(self) -> list[tuple[Any, tf.Variable]]:
         pairs = [(entry.settings.regularizer, entry.value) for entry in self._entries().values()]
         return [(regularizer, variable) for regularizer, variable in pairs if regularizer]
+
+    def supports_jit(self) -> bool | None:
+        """None while the template has not shown its layers."""
+        return all(store.part(Hosted).supports_jit for store in self.store.tree()) if self.store.built else None
 
     def is_trainable(self) -> bool:
         return not self.store.is_frozen

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._compat.keras import keras_files, keras_layers
-from .._errors import TemplateError, refusal
+from .._errors import TemplateError, listing, refusal
 from .._keras import freezing
 from .._keras.host_layers import Hosted
 from .._state.entries import Entry
@@ -50,7 +50,7 @@ def load_variables(template: Any, file: Any) -> None:
     store: Store = template._store
     if not list(file.keys()) and keras_files.load_from_its_host(template):
         return
-    arrays = {key: file[key] for key in list(file.keys())}  # HDF5 reads each when it is converted.
+    arrays = keras_files.arrays_in(file)
     found = json.loads(bytes(arrays.pop(_ORIGINS)[:])) if _ORIGINS in arrays else {}
     saved = {urllib.parse.unquote(key): array for key, array in arrays.items()}
     for key in [key for key in saved if key.startswith(_STRINGS)]:
@@ -64,7 +64,12 @@ def load_variables(template: Any, file: Any) -> None:
         source = from_mapping(store.name, saved, lambda _: True)
         source.contents, source.origins_in = contents, lambda folder: under(folder, found)
         source.code = "<the template of the model, as the code that saved it loads it>"
-        load(store, source, "", strict=True, is_optional=_is_kept_outside)
+        is_strict = not keras_files.skips_mismatches()
+        report = load(store, source, "", is_strict, is_optional=_is_kept_outside)
+        if skipped := report.missing + report.mismatched:  # Keras makes a warning of this.
+            raise refusal(
+                store.name, f"the file has nothing that fits these, and the rest was loaded:\n{listing(skipped)}"
+            )
 
 
 class Revived:

@@ -166,7 +166,7 @@ class VariableEntry(Entry):
     def overwrite(self, value: Any) -> None:
         """Gives the variable a saved value: now, or in a v1 graph when it is initialized."""
         with tf.init_scope():
-            assignment = type(self.value).assign(self.value, value)
+            assignment = tf_variables.set_everywhere(self.value, value)
             if not tf.executing_eagerly():
                 tf_variables.set_initializer(self.value, assignment)
 

@@ -4,9 +4,20 @@ import collections
 import itertools
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from .._compat.keras.keras_layers import name_of
+from .._compat.libraries import is_named_by_graph
 from .._errors import listing, refusal
 from .._numbering import base_of, numbered, with_folders
+
+
+class Former(NamedTuple):
+    """What an older file may have in the place of a folder."""
+
+    folder: str | None = None  # The provisional one that its layer had before.
+    name: str = ""  # Its layer's own name, with any counter.
+    was_folder: bool = False  # Whether that name was the folder's.
 
 
 class Paths:
@@ -16,6 +27,8 @@ class Paths:
         self._taken: set[str] = set()
         self._next_number: dict[str, int] = {}
         self._folders: dict[int, str] = {}  # By the id of the layer or object that has the folder.
+        self.provisional: set[str] = set()  # The folders of layers that have made nothing but a seed.
+        self.former: dict[str, Former] = {}  # By folder.
         self.numbered: set[str] = set()  # Paths that get "_1", "_2"... by order of arrival.
 
     def take(self, path: str) -> str:
@@ -42,7 +55,17 @@ class Paths:
 
     def choose_folder(self, owner: object, base: str) -> str:
         """The folder of an object's variables: the one that it has, or else `base` with the next free number."""
-        return self.folder_of(owner) or self.give_folder(owner, self.take_numbered(base) + "/")
+        return self.folder_of(owner) or self.move_folder(owner, base)
+
+    def move_folder(self, owner: object, base: str, is_provisional: bool = False) -> str:
+        """Gives an object the next free number of `base`, whatever folder it had."""
+        folder = self.take_numbered(base) + "/"
+        name = name_of(owner)
+        self.former[folder] = Former(
+            self.folder_of(owner), name, name.startswith("private_") or is_named_by_graph(owner)
+        )
+        self.provisional.update([folder] * is_provisional)
+        return self.give_folder(owner, folder)
 
     def give_folder(self, owner: object, folder: str) -> str:
         self._folders[id(owner)] = folder

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from .._compat.keras import keras_layers
+from .._compat.tf import tf_variables
 from .._compat.tf1.v1_scopes import ScopeBase
 from .._frames.heap_walk import Opaque
 from .entries import Entry, Key, ObjectEntry, Place, VariableEntry, spec_of
@@ -154,13 +156,17 @@ class Store(Opaque):
         """Lists an entry under its path, and gives it what was saved for that path."""
         self.members[entry.path] = entry
         Store.changes += 1
-        if self.is_frozen and isinstance(entry, VariableEntry):
-            entry.set_frozen(True)
+        if isinstance(entry, VariableEntry):
+            keras_layers.suit_optimizers(entry.value)
+            if self.is_frozen:
+                entry.set_frozen(True)
         if not isinstance(entry, VariableEntry):
             for offer, folder in self.waiting.offers:
                 offer.member_added(entry, folder)
         elif self.waiting.offers:
-            if entry.restored_at is None and (value := self.waiting.take(entry, spec_of(entry.value))) is not None:
+            # Each copy of a variable that is summed on reading has started from the whole value.
+            lacks_value = entry.restored_at is None or tf_variables.is_summed_on_read(entry.value)
+            if lacks_value and (value := self.waiting.take(entry, spec_of(entry.value))) is not None:
                 entry.overwrite(value)
             if entry.restored_at is not None and entry.is_behind(entry.restored_at):
                 # The call may update it, so nothing saved earlier, or the same again, may come after this.

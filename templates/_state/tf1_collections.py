@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat.tf import tf_graphs
+from .._compat.tf import tf_graphs, tf_variables
 from .._compat.tf1 import v1_stores
 from .._numbering import numbered
 
@@ -77,7 +77,8 @@ class Published:
                 # TensorFlow has added it already.
                 self._additions[id(variable)] += [(items, variable) for items in _collections(key)]
             elif eagerly_too:
-                self._add(variable, key, variable)
+                for shard in tf_variables.shards_of(variable):
+                    self._add(variable, key, shard)
         if variable.trainable and (eagerly_too or not tf_graphs.is_eager_outside_functions()):
             self._trainable[id(variable)] = [(items, variable) for items in _collections(_TRAINABLE)]
 

@@ -63,7 +63,7 @@ def test_mirrored(wrap):
     assert_close(trained_on(mirrored(), wrap), trained_on_one_device())
 
 
-@pytest.mark.parametrize("strategy", ["multi_worker", "parameter_server"])
+@pytest.mark.parametrize("strategy", ["multi_worker", "parameter_server", "sharded"])
 def test_real_processes(strategy):
     assert python("-m", "cluster", strategy).splitlines()[-1] == "matches one device"
 
@@ -146,3 +146,43 @@ def test_recompute_grad_inside_a_template_is_refused(mode, make):
     model = template("model")(lambda x: tf.recompute_grad(lambda y: y * make())(x))
     with pytest.raises(TemplateError, match="a template too"):
         mode(model)(tf.constant(X))
+
+
+@pytest.mark.parametrize("kind, how", [("once", "read"), ("once", "load"), ("child", "load")])
+def test_a_first_call_in_a_replica_restores_all_copies_of_an_older_variable(tmp_path, kind, how):
+    strategy, x = mirrored(), tf.ones([1, 1])
+
+    def model():
+        with strategy.scope():
+            part = (
+                template(lambda x: x * get_variable("w", [1]))
+                if kind == "child"
+                else keras.layers.Dense(1, None, False)
+            )
+            part(x)
+        return template(lambda x: (part if kind == "child" else once(lambda: part, "backbone"))(x))
+
+    saved, fresh = model(), model()
+    with strategy.scope():
+        saved(x)
+    saved.variables[0].assign(tf.fill(saved.variables[0].shape, 5.0))
+    path = tf.train.Checkpoint(m=saved).write(str(tmp_path / "state"))
+    fresh.load(path) if how == "load" else tf.train.Checkpoint(m=fresh).read(path).expect_partial()
+    assert_close(tf.function(lambda: strategy.run(fresh, [x]))().values, [5 * x] * 2)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_variable_that_sums_on_read_is_restored_as_it_read(tmp_path, is_built):
+    def counter():
+        summed = {"synchronization": tf.VariableSynchronization.ON_READ, "aggregation": tf.VariableAggregation.SUM}
+        return tf.Variable(0.0, name="n", trainable=False, **summed)
+
+    with mirrored().scope():
+        saved, restored, loaded = (template(counter) for _ in range(3))
+        saved().assign(10.0)
+        if is_built:
+            restored(), loaded()
+        path = tf.train.Checkpoint(m=saved).write(str(tmp_path / "state"))
+        tf.train.Checkpoint(m=restored).read(path)
+        loaded.load(path)
+        assert [float(each().read_value()) for each in (restored, loaded)] == [10, 10]

@@ -1,6 +1,5 @@
 """`Template.load` from templates and files, with `rename`, and inside a graph."""
 
-import sys
 import tracemalloc
 
 import numpy as np
@@ -92,13 +91,6 @@ def test_damaged_files(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TemplateError, match="damaged"):
         scalars("a").load(tmp_path if name == "checkpoint" else tmp_path / name)
-
-
-def test_without_safetensors(tmp_path, monkeypatch):
-    path = write("safetensors", scalars("a", built=True), tmp_path)
-    monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(TemplateError, match=r"tf-templates\[safetensors\]"):
-        scalars("a").load(path)
 
 
 def test_an_unbuilt_source():

@@ -1,5 +1,6 @@
 """Getting Keras to save and load an object that is not a layer."""
 
+import itertools
 import os
 import sys
 import traceback
@@ -78,6 +79,28 @@ def encode_spec(spec: tf.TypeSpec) -> str:
 
 def decode_spec(text: str) -> tf.TypeSpec:
     return nested_structure_coder.decode_proto(StructuredValue.FromString(bytes.fromhex(text)))
+
+
+def arrays_in(file: Any) -> dict[str, Any]:
+    """What a file has for one object. HDF5 reads each array when it is converted."""
+    arrays = {key: file[key] for key in list(file.keys())}
+    if hasattr(file, "sharding_config") and not hasattr(file, "current_shard_filenames") and arrays:
+        # Keras 3.10 notes only the shard in which an object's values begin.
+        group, h5py = file._h5_entry_group.name, sys.modules["h5py"]
+        shards = (f"{file.base_name}_{number:05}.weights.h5" for number in itertools.count())
+        for path in itertools.takewhile(os.path.exists, map(file.path.with_name, shards)):
+            with h5py.File(path) as shard:
+                arrays |= {key: _read(value) for key, value in shard.get(group, {}).items() if key not in arrays}
+    return arrays
+
+
+def _read(dataset: Any) -> Any:
+    return dataset[()].view(tf.bfloat16.as_numpy_dtype) if dataset.attrs.get("dtype") == "bfloat16" else dataset[()]
+
+
+def skips_mismatches() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_load_state")
+    return any(_arguments_of(loader)[4] for loader in itertools.islice(frames, 1))
 
 
 def is_saving() -> bool:

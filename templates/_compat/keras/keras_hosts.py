@@ -29,6 +29,8 @@ class Lender(Protocol):
 
     def set_trainable(self, trainable: bool) -> None: ...
 
+    def supports_jit(self) -> bool | None: ...
+
     def frozen_parts(self) -> frozenset[Any]: ...
 
     def freeze_only(self, parts: frozenset[Any]) -> None: ...
@@ -81,6 +83,18 @@ class LiveWeights:
 
     @_callable_losses.setter
     def _callable_losses(self, _: object) -> None:
+        pass
+
+    @property
+    def supports_jit(self) -> bool:
+        """In doubt, Keras should not choose XLA by itself, nor turn it off for a user who has asked for it."""
+        if "link" in vars(self) and (known := self.link.supports_jit()) is not None:
+            return known
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+        return all(frame.f_code.co_name != "_resolve_auto_jit_compile" for frame, _ in frames)
+
+    @supports_jit.setter
+    def supports_jit(self, _: object) -> None:
         pass
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

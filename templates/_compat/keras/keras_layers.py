@@ -264,3 +264,25 @@ def is_unbuilt(item: Any) -> bool:
         return False
     own_builds = sum("build" in vars(base) for base in type(item).__mro__)
     return own_builds > 1 or any(map(is_unbuilt, sublayers(item)))
+
+
+def refuses_new_state(error: Exception) -> bool:
+    return "cannot add new elements of state" in str(error)
+
+
+class _Name(str):
+    """A variable's name. Keras 3's Adafactor would give it to its slots, which may not have a slash or a colon."""
+
+    def __bool__(self) -> bool:
+        # Keras makes up a name for a variable that is given none.
+        return sys._getframe(1).f_globals.get("__name__") != "keras.src.backend.common.variables"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def suit_optimizers(variable: tf.Variable) -> None:
+    """Some of Keras 3's optimizers expect of every variable what only Keras's own have."""
+    vars(variable).setdefault("path", variable.name.removesuffix(":0"))
+    if "_handle_name" in vars(variable):
+        variable._handle_name = _Name(variable.name)

@@ -31,3 +31,7 @@ def build_in_progress(frame: FrameType) -> Build | None:
     is_ours = tuple(getattr(given, "shape", ())[2:]) == tuple(shape[1:]) and own.get("output_dim") is None
     dtype = getattr(given.dtype, "name", given.dtype) if given is not None and is_ours else None
     return Build(own["self"], tuple(shape), dtype, bool(spec and spec.eager))
+
+
+def keeps_dropout_masks(layer: Any) -> bool:
+    return hasattr(type(layer), "reset_dropout_mask") and bool(layer.dropout or layer.recurrent_dropout)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from types import FrameType
@@ -13,7 +14,7 @@ import tensorflow as tf
 import wrapt
 
 from ..._numbering import split_number
-from ..libraries import is_placeholder_class
+from ..libraries import is_named_by_graph, is_placeholder_class
 from ..tf import tf_graphs
 from .keras_layers import name_of
 
@@ -33,13 +34,25 @@ def label(owner: Any, counted: Container[int] | None = None) -> tuple[str, bool]
     they tell a "dense_3" that was chosen from one that was counted.
     """
     name = name_of(owner)
-    defaults = (type(owner).__name__.replace("_", "").lower(), "model")
+    if is_named_by_graph(owner):
+        name = _without_graph_numbers(name, owner)
+    own = type(owner).__name__.replace("_", "").lower()
+    defaults = (own, "model", f"private{own}")  # The last is Keras 2's for a class whose name starts with "_".
     base, number = split_number(name)
     stem = base.removeprefix("forward_").removeprefix("backward_")  # The two layers of a `Bidirectional`.
     if not number or stem.replace("_", "").lower() not in defaults:
         return name, name.replace("_", "").lower() not in defaults
     is_chosen = counted is not None and base == stem and id(name) not in counted and _is_watched()
     return (name, True) if is_chosen else (base, False)
+
+
+def _without_graph_numbers(name: str, owner: Any) -> str:
+    """A `Chain` is named after its bijectors, as in "chain_of_exp_of_exp_1". A number that the user wrote stays."""
+    if not re.search(r"_\d", name):
+        return name
+    given = {getattr(part, "parameters", {}).get("name") for part in (owner, *owner.submodules)}
+    kept = sorted((re.escape(text) for text in given if isinstance(text, str) and text), key=len, reverse=True)
+    return re.sub(rf"({'|'.join(kept) or '(?!)'})|_\d+", lambda match: match[1] or "", name)
 
 
 def _is_watched() -> bool:
@@ -170,6 +183,11 @@ class LayerEntry:
         """False if the layer only builds. Keras 3 does that in `__call__` too, before it has a call context."""
         return self.frame.f_code.co_name == "__call__" and "call_context" in self.frame.f_locals
 
+    @property
+    def arguments(self) -> list[Any]:
+        """Those of the call, by position and by name."""
+        return [self.frame.f_locals.get(name) for name in ("inputs", "args", "kwargs")]
+
     def name_ops(self, name: str) -> None:
         """Puts the layer's ops under this name. Unlike Keras 3's own, it gets no number if it is used again."""
         scope = unnumbered_scope(name)
@@ -263,3 +281,15 @@ def training_argument(function: Any) -> dict[str, Any]:
         if (training := getattr(context, "training", None)) is not None:
             return {"training": training} if "training" in inspect.signature(function).parameters else {}
     return {}
+
+
+def fill_abandoned_variables() -> None:
+    """Keras 3 fills some variables late. If that fails it keeps the list, and each later layer fails on it too."""
+    state = sys.modules.get(_KERAS_3_STATE)
+    if state and not state.get_global_attribute("stateless_scope"):
+        waiting = state.get_global_attribute("uninitialized_variables") or []
+        state.set_global_attribute("uninitialized_variables", [])
+        for variable in waiting:
+            if variable._value is None:
+                with tf.init_scope(), tf_graphs.creators([]):
+                    variable._deferred_initialize()

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
@@ -32,6 +33,13 @@ def restored_at(variable: tf.Variable) -> int:
 def prepare_for_tracking(variable: tf.Variable) -> None:
     """TensorFlow does this when a module first gets the variable, and fails if two threads' modules do at once."""
     variable._maybe_initialize_trackable()
+    if (first := shards_of(variable)[0]) is not variable:  # A sharded variable lacks these.
+        vars(variable).update(trainable=first.trainable, constraint=first.constraint)
+
+
+def shards_of(variable: tf.Variable) -> list[tf.Variable]:
+    """The variables that `ParameterServerStrategy` has split one into, which optimizers need; otherwise itself."""
+    return variable.variables if isinstance(variable, ShardedVariable) else [variable]
 
 
 def mark_restored(variable: tf.Variable, moment: int) -> None:
@@ -100,11 +108,39 @@ def reset_on_each_run(variable: tf.Variable, initial: Any) -> None:
 
 def amend_variable(variable: tf.Variable, trainable: bool, constraint: Any) -> None:
     """Sets what Keras decides after creation; both properties are read-only."""
-    for part in (variable, *getattr(variable, "_values", ())):
+    for part in (*shards_of(variable), *getattr(variable, "_values", ())):
         part._trainable, part._constraint = trainable, constraint
+    prepare_for_tracking(variable)
 
 
 def used_in_trace() -> list[tf.Variable]:
     """The variables from outside that the graph being traced has used so far."""
     used = tf.compat.v1.get_default_graph()._watched_variables
     return sorted((each for each in used if not getattr(each, "_in_graph_mode", False)), key=lambda each: each.name)
+
+
+def set_everywhere(variable: tf.Variable, value: Any) -> Any:
+    """Sets all copies of a variable so that it reads as `value`. In a replica, `assign` would set only its own."""
+    if (
+        type(variable) is resource_variable_ops.ResourceVariable
+        and type(value) is ops.EagerTensor
+        and tf.executing_eagerly()
+    ):
+        # The value is known to fit, and checking that again is most of the cost of `assign`.
+        return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+    if not (isinstance(variable, tf.distribute.DistributedValues) and tf.executing_eagerly()):
+        return type(variable).assign(variable, value)
+    if is_summed_on_read(variable):
+        value = tf.cast(tf.convert_to_tensor(value) / variable.distribute_strategy.num_replicas_in_sync, variable.dtype)
+    for copy in variable._values:
+        with tf.device(copy.device):
+            copy.assign(value)
+    return variable
+
+
+def is_summed_on_read(variable: tf.Variable) -> bool:
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+    return is_distributed and (variable.synchronization, variable.aggregation) == (
+        tf.VariableSynchronization.ON_READ,
+        tf.VariableAggregation.SUM,
+    )

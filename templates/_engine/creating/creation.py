@@ -100,7 +100,8 @@ def lift_or_refuse(call: Call, entry: VariableEntry, value: Any) -> Any:
 def _needs_inputs(call: Call, entry: VariableEntry) -> Exception:
     return call.refuse(
         f"the initial value of {entry.path or 'the variable'!r} at {entry.where} is computed from inputs that "
-        "TensorFlow cannot evaluate in this trace. Call the template once eagerly first, with real inputs."
+        "TensorFlow cannot evaluate in this trace. Call the template once eagerly first, with real inputs. If a "
+        "layer initializes itself from its first input, also keep it with once(lambda: ..., name)."
     )
 
 

@@ -148,7 +148,7 @@ class Writes(Check):
         if entry in call.part(_Started):
             raise call.refuse(
                 f"{entry.path!r} (from {entry.where}) is set and then updated in one call, so it cannot tell a "
-                "starting value from a reset. For a starting value, pass it to the variable's constructor. For a "
+                "starting value from a reset. For a starting value, make the object with once(lambda: ...). For a "
                 "reset, make the object under `with scratch():`."
             )
 

@@ -16,6 +16,7 @@ from ..._frames.owners import has_folder
 from ..._frames.stack import location
 from ..._state.entries import ObjectEntry, VariableEntry
 from ..._state.store import HasStore, Store
+from ..place.requests import Label, without_counted_names
 
 _Weights = Sequence[tuple[tf.Variable, str, keras_layers.Weight | None]]
 
@@ -57,7 +58,9 @@ def adopt(store: Store, module: Any, folder: str = "", once: ObjectEntry | None 
             _adopt(store, module, folder, once, paths)
 
 
-def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, paths: dict[int, str]) -> None:
+def _adopt(
+    store: Store, module: Any, folder: str, once: ObjectEntry | None, paths: dict[int, str], outer: Sequence[Label] = ()
+) -> None:
     weights, parts = contents_of(module)
     if id(module) in paths or not has_folder(module) or isinstance(module, HasStore):
         return
@@ -66,14 +69,17 @@ def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, pat
     known = next((paths[id(variable)] for variable, _, _ in weights if paths.get(id(variable)) in store.members), None)
     if known and not store.paths.folder_of(module):
         store.paths.give_folder(module, known[: known.rfind("/") + 1])
-    folder = store.paths.choose_folder(module, folder + keras_state.label(module)[0])
+    outer = [*outer, Label(module, without_counted_names(keras_state.label(module)[0], outer), True)]
+    folder = store.paths.choose_folder(module, folder + outer[-1].text)
     for variable, name, weight in weights:
         if id(variable) not in paths:
-            path = paths[id(variable)] = store.paths.take_numbered(folder + name.rpartition("/")[2].removesuffix(":0"))
+            name = without_counted_names(name.rpartition("/")[2].removesuffix(":0"), outer)
+            path = paths[id(variable)] = store.paths.take_numbered(folder + name)
             where = f"a line outside the call at {once.where}" if once else location(sys._getframe(1))
             came_with = f"{once.path}/" if once and not once.layers else None
             entry = VariableEntry(value=variable, where=where, path=path, weight=weight, came_with=came_with)
             entry.set_kept(True, None if once else module)
+            _older_files.use_saved_path(store, entry)
             store.add(entry)
     # The call that builds a layer gives it its number, and older checkpoints have those from 0 on.
     empty = {id(part): part for part in parts if once and not _variable_ids([part])}
@@ -81,7 +87,7 @@ def _adopt(store: Store, module: Any, folder: str, once: ObjectEntry | None, pat
     left_free = [store.paths.take_numbered(folder + keras_state.label(part)[0]) for part in unbuilt]
     for part in parts:
         if id(part) not in empty:
-            _adopt(store, part, folder, once, paths)
+            _adopt(store, part, folder, once, paths, outer)
     for path in left_free:
         store.paths.release(path)
 

@@ -12,18 +12,20 @@ from ..._state.entries import Entry, Key, VariableEntry
 from ..._state.store import Store
 from ..call import Phase
 from ..checks import check_new, loop_refusal
-from ..place.requests import Asker, Request
+from ..place.requests import Request
 from ..place.turns import find_by_name, is_in_tensor_loop
+from .naming import base_path, path_for
 
 
 def find_again(request: Request) -> Any:
     """The entry that a plugin or a name gives for a request that the store does not know, if one has."""
     call = request.call
     for plugin in call.plugins:
-        if entry := plugin.unrecorded(call, request.key, _base_path(request, False), request.frame):
+        if entry := plugin.unrecorded(call, request.key, base_path(request, False), request.frame):
             return call.store.record(request.key, entry)
     is_possible = request.key.place.turns and not call.is_first
     entry = find_by_name(call, request.key, call.store.by_place) if is_possible else None
+    entry = entry or (None if call.is_first else request.find_from_another_line())
     return entry and call.store.record(request.key, entry)
 
 
@@ -34,26 +36,15 @@ def new_entry(request: Request, trainable: bool) -> VariableEntry:
     if not request.outside:
         check_may_be_new(request, trainable)
     is_listed = call.is_first or is_kept or not request.outside
-    is_listed = is_listed or call.store.paths.next_free(_base_path(request, False)) in call.store.waiting
+    is_listed = is_listed or call.store.paths.next_free(base_path(request, False)) in call.store.waiting
     path = path_for(request) if is_listed else ""
     folders = tuple(call.folder_of(label.owner) or "" for label in request.labels)
     entry = VariableEntry(where=where, path=path, folders=folders, is_kept=is_kept)
+    if path and "/" in (request.name or ""):
+        entry.former_path = (folders[-1] if folders else request.folder) + str(request.name)
     call.is_making(entry)
     _older_files.use_saved_path(call.store, entry)
     return entry
-
-
-def path_for(asker: Asker, folder: str | None = None) -> str:
-    return asker.call.store.paths.take_numbered(_base_path(asker, True, folder))
-
-
-def _base_path(asker: Asker, take: bool, folder: str | None = None) -> str:
-    """The path before its own number. With `take`, the layers on the way get their folders."""
-    paths, folder = asker.call.store.paths, asker.folder if folder is None else folder
-    for owner, text, _ in asker.labels:
-        known = asker.call.folder_of(owner)
-        folder = known or (paths.choose_folder(owner, folder + text) if take else paths.next_free(folder + text) + "/")
-    return folder + (asker.name or "Variable")
 
 
 def record(request: Request, entry: Entry, trainable: bool) -> None:

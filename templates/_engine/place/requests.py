@@ -12,11 +12,15 @@ from ..._compat.keras import keras_layers, keras_state
 from ..._compat.libraries import is_library
 from ..._compat.roles import Role
 from ..._compat.tf.tf_graphs import SCOPE
+from ..._frames import idioms
 from ..._frames.heap_walk import Reach
+from ..._frames.names import value_of
 from ..._frames.owners import has_folder, kind_of, owners_in
+from ..._frames.sites import SiteText
 from ..._frames.stack import Stack, follow
 from ..._numbering import base_of
 from ..._state.entries import Key, Place
+from ..._state.paths import is_seed
 from ..call import Call, running
 from ..checks import check_marks
 from ..pass_counts import Repetition
@@ -34,6 +38,14 @@ class Label(NamedTuple):
     owner: Any
     text: str
     is_chosen: bool  # Whether the user named the layer.
+
+
+def without_counted_names(name: str, outer: Sequence[Label]) -> str:
+    """For a name such as `self.name + "conv"`, which has the counter of a layer around it."""
+    for label in reversed(outer):
+        if (own := keras_layers.name_of(label.owner)) != label.text and own in name and name != own:
+            return name.replace(own, label.text, 1)
+    return name
 
 
 class _Sublayers(dict[int, tuple[Any, ...]]):
@@ -86,11 +98,22 @@ class Asker:
 
     def _label(self) -> None:
         outside, counted = set(map(id, self.outside)), self.call.counted_names()
-        self.labels = [
-            Label(owner, *keras_state.label(owner, None if id(owner) in outside else counted))
-            for owner in self.owners
-            if has_folder(owner) or self.call.store.paths.folder_of(owner)
-        ]
+        owners = [owner for owner in self.owners if has_folder(owner) or self.call.store.paths.folder_of(owner)]
+        labels: list[Label] = []
+        for owner in owners:
+            text, is_chosen = keras_state.label(owner, None if id(owner) in outside else counted)
+            labels.append(Label(owner, without_counted_names(text, labels), is_chosen))
+        self.labels = labels
+        if self.name and self.weight:
+            self.name = without_counted_names(self.name, labels)
+
+    def known_folder(self, label: Label, around: str) -> str | None:
+        """The folder that a layer has. One that it got for a seed, before its name was known, gives way to a name."""
+        folder = self.call.folder_of(label.owner)
+        if folder and folder in self.call.store.paths.provisional and not is_seed(self.name or ""):
+            is_named = any(each.is_chosen for each in self.labels[: [*map(id, self.labels)].index(id(label)) + 1])
+            return None if is_named and around + label.text not in (folder[:-1], base_of(folder[:-1])) else folder
+        return folder
 
     @property
     def what(self) -> str:
@@ -188,11 +211,11 @@ class Request(Asker):
     def clashing_path(self) -> str | None:
         """The path that the user's name asks for, if another variable or layer has it."""
         paths, folder = self.call.store.paths, self.folder
-        for owner, text, is_chosen in self.labels:
-            known = self.call.folder_of(owner)
-            if is_chosen and not known and folder + text in paths:
-                return folder + text
-            folder = known or paths.next_free(folder + text) + "/"
+        for label in self.labels:
+            known = self.known_folder(label, folder)
+            if label.is_chosen and not known and folder + label.text in paths:
+                return folder + label.text
+            folder = known or paths.next_free(folder + label.text) + "/"
         return folder + self.name if self.name and not self.labels and folder + self.name in paths else None
 
     def _is_a_layer_of_the_parents(self) -> bool:
@@ -216,6 +239,30 @@ class Request(Asker):
     def find(self) -> Any:
         return self.call.store.by_place.get(self.key)
 
+    def find_from_another_line(self) -> Any:
+        """The weight of a named layer that an earlier call first used on another line. Its constructor gave no sign."""
+        if self.outside or not (self.labels and self.labels[0].is_chosen):
+            return None
+        ours = _without_sites(self.key)
+        for key, entry in self.call.store.by_place.copy().items():
+            if _without_sites(key) == ours and key.place not in self.call.passes and self._calls_its_layer(key.place):
+                return entry
+        return None
+
+    def _calls_its_layer(self, other: Place) -> bool:
+        """Whether the first line in which another place differs has a name in common with ours for this very layer."""
+        steps = (step for step in reversed(self.stack.steps) if step.site.name)
+        pairs = zip(reversed(other.sites[1::2]), steps, strict=False)
+        theirs, step = next(((name, step) for name, step in pairs if name != step.site.name), (None, None))
+        if not (step and isinstance(theirs, SiteText)):
+            return False
+        names = idioms.names_in_common(theirs.site, step.site)
+        return any(value_of(name, step.frame) is self.labels[0].owner for name in names)
+
 
 def _is_librarys(frame: FrameType) -> bool:
     return is_library(frame.f_globals.get("__name__"))
+
+
+def _without_sites(key: Key) -> Key:
+    return key._replace(place=key.place._replace(sites=()))

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import re
 import sys
 from types import FrameType
 from typing import Any
@@ -25,15 +24,14 @@ from ..call import Call, Mode, Phase
 from ..checks import check_fits, check_marks, check_new, loop_refusal
 from ..creating.creation import make, shape_and_dtype
 from ..creating.scratch import is_fresh, make_fresh
+from ..ownership.naming import plain_prefix, without_template_numbers
 from ..ownership.recording import note_functions
 from ..place.turns import Turns, is_in_tensor_loop
 from . import regularizers
-from .scope_numbers import outermost, plain_prefix
 from .warm_start import WarmStart
 
 _COMPARABLE_SHAPES = (list, tuple, tf.TensorShape, int, type(None))
 _SCRATCH = Mode.SCRATCH
-_NAMED_AFTER_ANOTHER = re.compile(r"/(biased|local_step)(_\d+)?$|/$")  # Those of `zero_debias`, and slots.
 
 
 def replay(
@@ -230,12 +228,8 @@ def _without_counters(call: Call, path: str, other: Store | None) -> str:
     """A path may have a template's whole scope in it, with a number that counts the process's templates."""
     if other:
         return path.replace(other.scope.prefix, plain_prefix(other), 1)
-    if _NAMED_AFTER_ANOTHER.search(path):
-        children = [(child, f"{entry.path}/") for child, entry in call.store.live_children() if child.has_scope]
-        for store, folder in [(root := outermost(call), plain_prefix(root)), *children]:
-            if store.scope.prefix != plain_prefix(store) and f"/{store.scope.prefix}" in f"/{path}":
-                return f"/{path}".replace(f"/{store.scope.prefix}", f"/{folder}", 1)[1:]
-    return path
+    is_slot = path.endswith("/") or base_of(path).endswith(("/biased", "/local_step"))  # Or one of `zero_debias`.
+    return without_template_numbers(call, path) if is_slot else path
 
 
 def _list_in(other: Store, name: str, entry: VariableEntry, call: Call) -> None:

@@ -7,9 +7,8 @@ from types import FrameType
 from ..._compat.roles import Role
 from ..._frames.names import gives_a_tensor
 from ..._frames.stack import Stack, follow
-from ..._numbering import numbered, split_number
+from ..._numbering import numbered
 from ..._state.entries import Key, Place
-from ..._state.store import Store
 from ..call import Call, Phase
 from ..checks import loop_refusal
 from ..place.turns import ARM, count_pass, find_by_name, is_in_tensor_loop
@@ -17,17 +16,6 @@ from ..place.turns import ARM, count_pass, find_by_name, is_in_tensor_loop
 
 class _Chosen(dict[Key, int]):
     """The numbers that one call has chosen for places that the template did not know."""
-
-
-def outermost(call: Call) -> Store:
-    """The outermost running template whose names are in the same table as this call's."""
-    return [other.store for other in (call, *call.ancestors()) if other.store.names is call.store.names][-1]
-
-
-def plain_prefix(store: Store) -> str:
-    """A template's scope with a slash, without the number that it gets if the process has had another of its name."""
-    stem, number = split_number(store.scope.name)
-    return f"{stem}/" if number and f"/{stem}".endswith(f"/{store.name}") else store.scope.prefix
 
 
 def number_for(call: Call, base: str, frame: FrameType, is_open: Callable[[str], object]) -> int:

@@ -11,8 +11,8 @@ from ..._compat.tf1 import v1_stores
 from ..._errors import listing
 from ..call import Call, Phase, Plugin, running
 from ..first_values.op_watch import Watch
+from ..ownership.naming import outermost, plain_prefix
 from .regularizers import FirstRequests
-from .scope_numbers import outermost, plain_prefix
 
 
 class WarmStart(Plugin):

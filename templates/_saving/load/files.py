@@ -6,15 +6,12 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 
 from ..._errors import TemplateError, refusal
 
-ARRAY_FILES = (".npz", ".safetensors")
 _SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
@@ -30,49 +27,6 @@ def refusing_damage(template_name: str, path: str) -> Iterator[None]:
             f"cannot read {path}, which may be damaged or incomplete ({error}). Copy all of its files again. "
             "For a format other than a checkpoint, .npz or .safetensors, give a mapping of its arrays.",
         ) from error
-
-
-class _Safetensors(Mapping[str, Any]):
-    """An open file, which reads one array at a time."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def __getitem__(self, key: str) -> Any:
-        return self._file.get_tensor(key)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._file.keys())
-
-    def __len__(self) -> int:
-        return len(self._file.keys())
-
-
-@contextlib.contextmanager
-def open_arrays(template_name: str, path: str) -> Iterator[Mapping[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        with refusing_damage(template_name, path):
-            if not tf.io.gfile.exists(path):
-                raise refusal(template_name, f"there is no file at {path}.")
-            local = path
-            if "://" in path:  # These libraries read only local files.
-                local = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "arrays")
-                tf.io.gfile.copy(path, local)
-            if path.endswith(".npz"):
-                arrays = stack.enter_context(np.load(stack.enter_context(open(local, "rb"))))
-            else:
-                arrays = _Safetensors(stack.enter_context(_safetensors(template_name).safe_open(local, "np")))
-        yield arrays
-
-
-def _safetensors(template_name: str) -> Any:
-    try:
-        import safetensors
-    except ImportError:
-        raise refusal(
-            template_name, "a .safetensors file needs that library: pip install 'tf-templates[safetensors]'."
-        ) from None
-    return safetensors
 
 
 @contextlib.contextmanager

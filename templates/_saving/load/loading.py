@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ... import _older_files
-from ..._compat.tf import tf_assignment, tf_graphs, tf_variables
+from ..._compat.tf import tf_graphs, tf_variables
 from ..._errors import TemplateError, listing, refusal
 from ..._state.entries import Entry, ObjectEntry, Spec, VariableEntry, spec_of
 from ..._state.store import ChildEntry, HasStore, Store
@@ -33,7 +33,11 @@ def load(
         traced_load.check_source(store, source)
     if isinstance(source, HasStore) and not set(idle_paths(source._store)) <= set(idle_paths(store)):
         refuse_to_lose(source._store, "load")
-    matching = Matching(store, source, prefix, strict, is_optional, rename)
+    with contextlib.ExitStack() as files_open:
+        return _load(store, Matching(store, source, prefix, strict, is_optional, rename, files_open))
+
+
+def _load(store: Store, matching: Matching) -> LoadReport:
     for member, folder in store.tree().items():
         _older_files.use_saved_paths(member, matching.lookup.may_have, folder)
     if is_tracing() and store.built:
@@ -84,7 +88,7 @@ class _Loading(Offer):
             with tf.init_scope():
                 self._before.append((entry, entry.value.read_value(), tf_variables.restored_at(entry.value)))
         if tf_graphs.executing_eagerly():
-            tf_assignment.assign_checked(entry.value, value)
+            tf_variables.set_everywhere(entry.value, value)
         # A built template's graph may be final, and take no new op.
         elif not (self._root.graph and self._root.built):
             entry.overwrite(value)

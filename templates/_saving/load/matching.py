@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -41,12 +42,13 @@ class Matching:
         strict: bool,
         is_optional: Callable[[Any], bool] | None,
         rename: Any,
+        files_open: contextlib.ExitStack,
     ) -> None:
         self.name, self.strict, self.report = store.name, strict, LoadReport()
         self.store, self._is_optional = store, is_optional or (lambda entry: False)
         given = None if prefix is None else f"{prefix.strip('/')}/".lstrip("/")
         self._renaming = Renaming(self.name, rename)
-        self.saved = open_source(self.name, source, given or "", self._renaming.skips)
+        self.saved = open_source(store, source, given or "", self._renaming.skips, files_open)
         self.lookup = Lookup(store, self.saved, given, self._renaming)
         self._whole: tuple[str, Any] = ("", None)  # The value last read for a partition.
         self._mismatched: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """Reads what users hand to `load`: a mapping of arrays, another template, or a file."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -11,10 +12,10 @@ import tensorflow as tf
 from ..._compat.tf import tf_graphs, tf_object_graphs
 from ..._errors import refusal
 from ..._state.entries import Spec
-from ..._state.store import HasStore
+from ..._state.store import HasStore, Store
 from ..origins import origin_check
 from ..vocabularies import vocabularies_in
-from . import files
+from . import array_files, files
 
 
 @dataclasses.dataclass
@@ -40,8 +41,11 @@ def is_tracing() -> bool:
     return not tf_graphs.executing_eagerly() and tf.inside_function()
 
 
-def open_source(template_name: str, source: object, prefix: str, is_skipped: Callable[[str], bool]) -> Saved:
-    """Reads all that may be needed now, so that a damaged file is refused before anything changes."""
+def open_source(
+    store: Store, source: object, prefix: str, is_skipped: Callable[[str], bool], files_open: contextlib.ExitStack
+) -> Saved:
+    """For a template that is not built, it reads all that may be needed now: the source may change before the call."""
+    template_name, is_lazy = store.name, store.built
 
     def is_wanted(key: str) -> bool:
         return key.startswith(prefix) and not is_skipped(key.removeprefix(prefix))
@@ -58,11 +62,13 @@ def open_source(template_name: str, source: object, prefix: str, is_skipped: Cal
             f"load takes a mapping from paths to arrays, a template, or a file's path; got {type(source).__name__}.",
         )
     path = os.path.expanduser(os.fsdecode(source).removeprefix("file://"))
-    if path.endswith(files.ARRAY_FILES):
-        with files.open_arrays(template_name, path) as arrays:
-            return dataclasses.replace(from_mapping(template_name, arrays, is_wanted), code=repr(path))
+    if file := array_files.array_file(path):
+        arrays = files_open.enter_context(array_files.open_arrays(template_name, file))
+        return dataclasses.replace(from_mapping(template_name, arrays, is_wanted, is_lazy), code=repr(path))
     with files.refusing_damage(template_name, path):
-        return _from_checkpoint(template_name, files.checkpoint_prefix(template_name, path), prefix)
+        path = files.checkpoint_prefix(template_name, path)
+        reader = tf.compat.v1.train.NewCheckpointReader(files_open.enter_context(files.without_wildcards(path)))
+        return _from_checkpoint(template_name, path, reader, lambda key: key.startswith(prefix) and not is_lazy)
 
 
 def under(folder: str, by_path: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,25 +86,34 @@ def _from_template(template_name: str, template: HasStore, is_wanted: Callable[[
     return dataclasses.replace(saved, objects=[""], origins_in=lambda folder: under(folder, found))
 
 
-def from_mapping(template_name: str, mapping: Mapping[Any, Any], is_wanted: Callable[[str], bool]) -> Saved:
-    values = {}
-    for key in mapping:
-        # TF1 code saves arrays under `variable.name`.
-        path = str(key).removesuffix(":0")
-        needed = is_wanted(path)
+def from_mapping(
+    template_name: str, mapping: Mapping[Any, Any], is_wanted: Callable[[str], bool], is_lazy: bool = False
+) -> Saved:
+    keys = {str(key).removesuffix(":0"): key for key in mapping}  # TF1 code saves arrays under `variable.name`.
+
+    def read(path: str) -> Any:
         try:
-            values[path] = _snapshot(mapping[key]) if needed else None
+            return _snapshot(mapping[keys[path]]) if is_wanted(path) else None
         except Exception as error:
-            raise refusal(template_name, f"cannot read {key!r} as an array: {error}. Save the file again.") from error
-    return Saved({key: key for key in values}, values.__getitem__)
+            raise refusal(template_name, f"cannot read {path!r} as an array: {error}. Save the file again.") from error
+
+    return Saved({path: path for path in keys}, read if is_lazy else {path: read(path) for path in keys}.__getitem__)
 
 
 def _snapshot(value: Any) -> Any:
     """A copy that the caller cannot change. A variable made from a tensor shares its memory."""
+    if type(value) is np.ndarray and value.dtype == np.dtype("V2") and value.dtype.type is np.void:
+        value = value.view(tf.bfloat16.as_numpy_dtype)  # `np.savez` has no name for it.
     if tf_graphs.executing_eagerly():
-        # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
-        is_plain = type(value) is np.ndarray and value.dtype.kind == "f"  # The op converts these faster.
-        return tf.raw_ops.DeepCopy(x=value if is_plain else tf.convert_to_tensor(value))
+        if isinstance(value, tf.Variable):
+            return value.read_value()  # It stays on the variable's device, and a later write leaves it alone.
+        # An accelerator may have no room for a second copy of the model.
+        with tf.device("CPU:0"):
+            # Converting may share an aligned array's memory, and frees its own temporary only when an op runs.
+            is_plain = type(value) is np.ndarray and value.dtype.char in "efd"  # The op converts these faster.
+            tensor = value if is_plain else tf.convert_to_tensor(value)
+            is_narrow = not is_plain and tensor.dtype.name.startswith(("float8", "int4", "uint4"))  # It has no kernel.
+            return tf.constant(np.array(tensor)) if is_narrow else tf.raw_ops.DeepCopy(x=tensor)
     if tf.inside_function():
         if any(map(tf.is_tensor, tf.nest.flatten(value))) or hasattr(value, "assign"):
             return tf.convert_to_tensor(value)  # Each run of the graph reads it.
@@ -110,24 +125,22 @@ def _snapshot(value: Any) -> Any:
     return np.array(value) if hasattr(value, "dtype") else tf.make_ndarray(tf.make_tensor_proto(value))
 
 
-def _from_checkpoint(template_name: str, path: str, prefix: str) -> Saved:
+def _from_checkpoint(template_name: str, path: str, reader: Any, is_needed_later: Callable[[str], bool]) -> Saved:
     def read(key: str) -> Any:
         with files.refusing_damage(template_name, path):
             return reader.get_tensor(saved.keys[key])
 
-    with files.without_wildcards(path) as plain:
-        reader = tf.compat.v1.train.NewCheckpointReader(plain)
-        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-        saved = Saved({key: key for key in sorted(shapes)}, read, repr(path), is_checkpoint=True)
-        if tf_object_graphs.KEY in shapes:
-            contents = tf_object_graphs.read(reader.get_tensor(tf_object_graphs.KEY))
-            saved.keys, saved.objects = contents.variables, contents.folders
-            saved.specs = {key: Spec(shapes[name], dtypes[name]) for key, name in saved.keys.items()}
-            states = contents.python_states.items()
-            saved.vocabularies = {path: reader.get_tensor(key) for path, key in states if "/vocabulary_" in path}
-            saved.origins_in = lambda folder: _origins_in(folder, contents.objects)
-        for name in {name for key, name in saved.keys.items() if key.startswith(prefix)}:
-            reader.get_tensor(name)
+    shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    saved = Saved({key: key for key in sorted(shapes)}, read, repr(path), is_checkpoint=True)
+    if tf_object_graphs.KEY in shapes:
+        contents = tf_object_graphs.read(reader.get_tensor(tf_object_graphs.KEY))
+        saved.keys, saved.objects = contents.variables, contents.folders
+        saved.specs = {key: Spec(shapes[name], dtypes[name]) for key, name in saved.keys.items()}
+        states = contents.python_states.items()
+        saved.vocabularies = {path: reader.get_tensor(key) for path, key in states if "/vocabulary_" in path}
+        saved.origins_in = lambda folder: _origins_in(folder, contents.objects)
+    for name in {name for key, name in saved.keys.items() if is_needed_later(key)}:
+        reader.get_tensor(name)  # This shows any damage now, and makes the reader keep its files open.
     return saved
 
 

@@ -18,7 +18,7 @@ from ..._compat.libraries import is_library
 from ..._engine.place.constructions import WeightKeys
 from ..._frames.sites import SiteText
 from ..._frames.source import Source, parse
-from ..._frames.syntax import bindings_in, function_around, last_name
+from ..._frames.syntax import bindings_in, function_around, last_name, ways_to_pass_on
 from ..._numbering import base_of, numbered, split_number, with_folders, without_numbers
 from ..._state.entries import Entry, Key, ObjectEntry, VariableEntry
 from ..._state.store import ChildEntry, HasStore, Store
@@ -188,7 +188,9 @@ class Survey:
         if is_library(module):
             return None
         if isinstance(name, SiteText):
-            return Spot(name.site.source, name.site.node) if name.site.node else None
+            source, node = name.site.source, name.site.node
+            is_wrapper = isinstance(node, ast.Call) and len(ways_to_pass_on(source, node)) > 1  # It may go another way.
+            return Spot(source, node) if node and not is_wrapper else None
         # The call has not run in this process, as in a template from a pickle.
         source = parse("".join(linecache.getlines(getattr(sys.modules.get(module), "__file__", None) or "")))
         if source not in self._calls:
