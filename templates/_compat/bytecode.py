@@ -3,6 +3,7 @@
 import ast
 import collections
 import dis
+import functools
 import inspect
 import itertools
 import re
@@ -165,11 +166,16 @@ def local(frame: FrameType, name: str, default: Any = None) -> Any:
 def has_own_locals(code: CodeType) -> bool:
     """False if the function keeps that copy, as in `settings = locals()`. Reading its names would then change it."""
     if _COPIES_LOCALS and "locals" in code.co_names:
-        passed = ((), None, "fscope")  # AutoGraph writes `converted_call(locals, (), None, fscope)`.
-        ops = [op for op in dis.get_instructions(code) if not is_call(op) and op.argval not in passed]
-        return not any(a.argval == "locals" and b.opname.startswith("STORE") for a, b in itertools.pairwise(ops))
+        return not _stores_locals(code)
     # Python 3.12 mixes up the name of a comprehension with the same one of a closure.
     return sys.version_info[:2] != (3, 12) or set(code.co_freevars).isdisjoint(code.co_varnames)
+
+
+@functools.lru_cache(maxsize=256)
+def _stores_locals(code: CodeType) -> bool:
+    passed = ((), None, "fscope")  # AutoGraph writes `converted_call(locals, (), None, fscope)`.
+    ops = [op for op in dis.get_instructions(code) if not is_call(op) and op.argval not in passed]
+    return any(a.argval == "locals" and b.opname.startswith("STORE") for a, b in itertools.pairwise(ops))
 
 
 def first_argument(frame: FrameType) -> Any:

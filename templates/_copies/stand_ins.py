@@ -281,7 +281,9 @@ def listing_store(template: HasStore) -> Store:
     twin = meant(template)
     if twin is not template and not twin._store.built and any(template._store.variables()):
         raise refusal(
-            twin._store.name, "a copy's own has no variables yet. Call it in the function before you use its variables."
+            twin._store.name,
+            "a copy that captures it has its own, which has no variables yet. "
+            "Call it in the function before you use its variables.",
         )
     return twin._store
 

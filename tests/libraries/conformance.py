@@ -47,7 +47,8 @@ def step(run, variables):
 
 
 def draws_anew(run):
-    first, *later = (tf.nest.flatten(run(True))[0].numpy() for _ in range(12))
+    later = (tf.nest.flatten(run(True))[0].numpy() for _ in range(40))
+    first = next(later)
     return any(not np.allclose(first, other, atol=1e-3) for other in later)
 
 
@@ -62,10 +63,12 @@ def check(case, form, folder):
         assert list(map(id, net.variables)) == variables
         shapes = [sorted(tuple(variable.shape) for variable in each.trainable_variables) for each in (net, plain)]
         assert shapes[0] == shapes[1]
-    if not case.is_random:
+    if plain.trainable_variables and not case.is_random:
         _check_values(case, form, folder)
-    if draws_anew(lambda training: case.use(plain, training)) and not plain.trainable_variables:
+    elif draws_anew(lambda training: case.use(plain, training)):
         assert draws_anew(net) and draws_anew(tf.function(net))
+    else:
+        assert_close(net(False), case.use(plain, False), 1e-3)
 
 
 def _check_values(case, form, folder):

@@ -23,6 +23,8 @@ SPECIAL = {
     "Bidirectional": lambda: layers.Bidirectional(layers.GRU(2)),
     "EinsumDense": lambda: layers.EinsumDense("ab,bc->ac", 2, bias_axes="c"),
     "GroupNormalization": lambda: layers.GroupNormalization(2),
+    "AugMix": lambda: layers.AugMix((0, 1), num_chains=1, chain_depth=1, all_ops=False),
+    "RandAugment": lambda: layers.RandAugment((0, 1), num_ops=1),
     "Attention": lambda: layers.Attention(use_scale=True),
     "Normalization": lambda: layers.Normalization(),
     "Pipeline": lambda: layers.Pipeline([layers.RandomFlip()]),
@@ -70,7 +72,6 @@ def case_for(name):
         case = Case(maker(name), functools.partial(call, arguments))
         try:
             case.use(layer := case.make(), True)
-            tf.function(case.use)(layer, True)
         except Exception:
             continue
         return case, layer

@@ -3,6 +3,7 @@
 As in a v1 graph, a variable has the regularizers of the request that made it, however often it is asked for.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -30,8 +31,12 @@ class _Given(dict[str, Regularizer]):
 
     def put(self, giver: str, regularizer: Regularizer, entry: VariableEntry) -> None:
         self[giver] = regularizer
-        first, *others = self.values()
-        entry.regularizer = (lambda variable: first(variable) + others[0](variable)) if others else first
+        both = list(self.values())
+
+        def total(variable: Any) -> Any:
+            return sum(term for each in both if (term := each(variable)) is not None)
+
+        entry.regularizer = total if len(both) > 1 else regularizer
 
 
 class _AllGiven(weakref.WeakKeyDictionary[VariableEntry, _Given]):
@@ -113,16 +118,16 @@ def _add(store: Store, request: _Request, giver: str, regularizer: Regularizer) 
     given = store.part(_AllGiven).setdefault(entry, _Given())
     if is_renewed := not store.graph and _holds_tensors(regularizer):
         given.renewed += (giver,)
-    # In a v1 graph a layer has put its term in the collection itself.
-    is_published = store.graph and giver == _ITS_LAYERS
-    with tf.name_scope("Regularizer") if is_renewed else tf.init_scope():
+    if store.graph and giver == _ITS_LAYERS:  # It has put its term in the collection itself.
+        return given.put(giver, regularizer, entry)
+    scope = tf.compat.v1.name_scope(f"{name}/Regularizer/") if store.graph else contextlib.nullcontext()
+    with tf.name_scope("Regularizer") if is_renewed else tf.init_scope(), scope:
         if (example := regularizer(entry.value)) is None:
             return
         given.put(giver, regularizer, entry)
-        if is_published or not is_new:
+        if not is_new:
             return
-        term = functools.partial(_term, name, entry, given, giver)
-        example = term() if store.graph else tf.convert_to_tensor(example)
+        term, example = functools.partial(_term, name, entry, given, giver), tf.convert_to_tensor(example)
     label = example.name if store.graph else f"{name}/Regularizer:0"
     store.published.add_loss(entry.value, v1_stores.LazyLoss(term, example, label))
 

@@ -1,5 +1,6 @@
 """Each regularizer of a TF1 layer gives one term, wherever it is read. A v1 graph is the oracle."""
 
+import collections
 import copy
 import pickle
 
@@ -188,3 +189,19 @@ def test_under_a_keras_layer(mode, index):
     model = keras.Sequential([host])
     model.compile("sgd", lambda _, y: 0 * y)
     assert_close(model.train_on_batch(X, X), 24)
+
+
+@needs_v1_layers
+def test_a_v1_graph_has_no_more_ops_than_with_tensorflows_template():
+    def net(x):
+        x *= v1.get_variable("gain", [2], regularizer=tf.nn.l2_loss)
+        return v1.layers.dense(x, 2, kernel_regularizer=tf.nn.l2_loss)
+
+    def op_types(make):
+        with tf.Graph().as_default() as graph:
+            model = make("net", net)
+            model(model(tf.ones([1, 2])))
+            v1.losses.get_regularization_loss()
+        return collections.Counter(op.type for op in graph.get_operations())
+
+    assert op_types(make_template) <= op_types(v1.make_template)
