@@ -1,4 +1,4 @@
-"""Writes a store as plain data, for `pickle` and `copy.deepcopy`. docs/saving.md has the format."""
+"""Writes a store as plain data, for `pickle` and `copy.deepcopy`. docs/contributing/formats.md has the format."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fills a store from the data of a pickle or a deep copy. docs/saving.md has the formats."""
+"""Fills a store from the data of a pickle or a deep copy. docs/contributing/formats.md has the formats."""
 
 import sys
 from typing import Any

@@ -14,7 +14,7 @@ from support import ROOT, TF_VERSION
 
 import templates
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLIC = {name: getattr(templates, name) for name in templates.__all__}
 MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(templates.__path__, "templates.")]
 _BLOCK = re.compile(r"^```python\n(.*?)^```$(?:\n\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
@@ -66,10 +66,5 @@ def test_links(page):
 
 
 def test_the_api_page_has_every_public_name():
-    own = [
-        name
-        for name in vars(templates.Template)
-        if not name.startswith("_") and not name.endswith(("_config", "_own_variables"))
-    ]
-    text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    assert [name for name in (*PUBLIC, *own) if f"`{name}" not in text] == []
+    listed = re.findall(r"^::: templates\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)

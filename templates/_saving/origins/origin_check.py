@@ -18,7 +18,7 @@ from ..._state.store import Store
 from .statements import Step, functions_in, steps_in
 from .survey import Origin, Spot, Survey, series_of
 
-# By path: plain data that says where in the code a variable was made. docs/saving.md has the format.
+# By path: plain data that says where in the code a variable was made. docs/contributing/formats.md has the format.
 Origins = dict[str, Any]
 _Series = dict[str, Origin]
 _Clue = tuple[str, Hashable]
