@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._compat.tf import tf_tracing
 from .._compat.tf.tf_calls import DirectCall, report_use
 from .._compat.tf.tf_graphs import shape_tuple
 from .._compat.tf.tf_tracing import PassesThrough
@@ -86,6 +87,7 @@ class Graphs:
         function, masks = self._general[context], tracing.masks_of((args, kwargs))
         if self._specs:
             function = function.get_concrete_function(masks, *self._specs, *args[len(self._specs) :], **kwargs)
+            args, kwargs = tf_tracing.as_traced(function, args, kwargs)
         outputs = function(masks, *args, **kwargs)
         report_use([entry.value for _, entry in self._store.variables() if entry.value.trainable])
         return outputs

@@ -6,7 +6,7 @@ import functools
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -79,6 +79,11 @@ class Reach:
 def owned_by(root: Any) -> Reach:
     """What an object has, and not what its functions and classes refer to."""
     return Reach([[root]], within=lambda _, item: not issubclass(type(item), (FunctionType, type)))
+
+
+def is_held(holder: Any, item: Any) -> bool:
+    """For a walk through what an object has, with the closures of its functions but not their globals."""
+    return not issubclass(type(item), type) and (type(holder) is not FunctionType or type(item) is CellType)
 
 
 def _parts(item: Any) -> Iterable[Any]:

@@ -58,7 +58,11 @@ class Source:
         start = (code.co_name, code.co_firstlineno)
         others = [other for other in self._compiled[flags] if (other.co_name, other.co_firstlineno) == start]
         prints = (bytecode.fingerprint(other, self._asserting_lines) for other in others)
-        return code in others or bytecode.fingerprint(code, self._asserting_lines) in prints
+        inner = (value for value in code.co_consts if isinstance(value, CodeType))
+        return code in others or (
+            bytecode.fingerprint(code, self._asserting_lines) in prints
+            and all(each.co_firstlineno in self._asserting_lines or self.is_source_of(each) for each in inner)
+        )
 
     @functools.cached_property
     def _asserting_lines(self) -> set[int]:

@@ -20,8 +20,10 @@ class Case:
     is_random: bool = False  # Whether it draws also when it does not train.
 
     def as_template(self, form):
-        keep = (lambda make: once(make, "kept")) if form == "once" else (lambda make: make())
-        return template("net")(lambda training: self.use(keep(self.make), training))
+        def net(training):
+            return self.use(once(self.make, "kept") if form == "once" else self.make(), training)
+
+        return template(net)
 
 
 def floats(*shape):
@@ -49,7 +51,7 @@ def step(run, variables):
 def draws_anew(run):
     later = (tf.nest.flatten(run(True))[0].numpy() for _ in range(40))
     first = next(later)
-    return any(not np.allclose(first, other, atol=1e-3) for other in later)
+    return any(first.shape != other.shape or not np.allclose(first, other, atol=1e-3) for other in later)
 
 
 def check(case, form, folder):

@@ -11,6 +11,13 @@ from support import KERAS_3, keras
 pytestmark = pytest.mark.conformance
 layers = keras.layers
 
+
+def built(layer, shape):
+    with tf.init_scope():
+        layer.build(shape)
+    return layer
+
+
 # What a constructor gets for each parameter that has no default.
 REQUIRED = {
     **dict.fromkeys(["units", "filters", "output_dim", "num_heads", "key_dim", "head_dim", "num_query_heads"], 2),
@@ -26,13 +33,13 @@ SPECIAL = {
     "AugMix": lambda: layers.AugMix((0, 1), num_chains=1, chain_depth=1, all_ops=False),
     "RandAugment": lambda: layers.RandAugment((0, 1), num_ops=1),
     "Attention": lambda: layers.Attention(use_scale=True),
-    "Normalization": lambda: layers.Normalization(),
+    "Normalization": lambda: built(layers.Normalization(), (2, 4)),  # Keras 3 cannot build it in a trace.
     "Pipeline": lambda: layers.Pipeline([layers.RandomFlip()]),
     "RandomPosterization": lambda: layers.RandomPosterization((1, 4), (0, 1)),
     "RNN": lambda: layers.RNN(layers.GRUCell(2)),
     "SpectralNormalization": lambda: layers.SpectralNormalization(layers.Dense(2)),
     "StackedRNNCells": lambda: layers.RNN(layers.StackedRNNCells([layers.GRUCell(2), layers.LSTMCell(2)])),
-    "STFTSpectrogram": lambda: layers.STFTSpectrogram(frame_length=2, frame_step=1),
+    "STFTSpectrogram": lambda: layers.STFTSpectrogram(frame_length=2, frame_step=1, fft_length=2, trainable=True),
     "TimeDistributed": lambda: layers.TimeDistributed(layers.Dense(2)),
     "RandomColorJitter": lambda: layers.RandomColorJitter((0, 1), 0.3, 0.3),
 }
@@ -41,9 +48,9 @@ WITHOUT_STATE = {
     *("Layer", "Wrapper", "InputLayer", "Lambda", "AbstractRNNCell", "DenseFeatures", "Activation"),
     *("FlaxLayer", "JaxLayer", "TorchModuleWrapper", "TFSMLayer", "Permute", "Reshape", "Discretization"),
     *("CategoryEncoding", "TextVectorization", "StringLookup", "HashedCrossing", "MaxNumBoundingBoxes"),
-    *("Cropping3D", "Dot", "Hashing"),
+    *("Cropping3D", "Dot", "Hashing", "IntegerLookup", "MelSpectrogram"),
 }
-SHAPES = [(2, 4), (2, 4, 4), (2, 6, 6, 3), (2, 4, 4, 4), (2, 3, 4, 4, 2), (1, 2, 3, 3, 3, 2)]
+SHAPES = [(2, 4), (2, 4, 4), (2, 8, 1), (2, 6, 6, 3), (2, 4, 4, 4), (2, 3, 4, 4, 2), (1, 2, 3, 3, 3, 2)]
 CLASSES = {cls.__name__: cls for _, cls in inspect.getmembers(layers, inspect.isclass) if issubclass(cls, layers.Layer)}
 
 
@@ -101,8 +108,8 @@ BACKBONES = dict(
         (
             "ResNetBackbone",
             {
-                **{"input_conv_filters": [4], "input_conv_kernel_sizes": [3], "block_type": "basic_block"},
-                **{"stackwise_num_filters": [4], "stackwise_num_blocks": [2], "stackwise_num_strides": [1]},
+                **{"input_conv_filters": [64], "input_conv_kernel_sizes": [3], "block_type": "basic_block"},
+                **{"stackwise_num_filters": [64], "stackwise_num_blocks": [2], "stackwise_num_strides": [1]},
             },
         ),
     ]

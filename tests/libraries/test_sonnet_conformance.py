@@ -44,7 +44,7 @@ CASES = {
     "InstanceNorm": plainly(lambda: snt.InstanceNorm(True, True), 2, 4, 3),
     "GroupNorm": plainly(lambda: snt.GroupNorm(2, -1, True, True), 2, 3, 4),
     "BatchNorm": with_flag(lambda: snt.BatchNorm(True, True), 4, 3),
-    "Dropout": with_flag(lambda: snt.Dropout(0.5), 4, 3),
+    "Dropout": with_flag(lambda: snt.allow_empty_variables(snt.Dropout(0.5)), 4, 3),
     "Sequential": plainly(lambda: snt.Sequential([snt.Linear(3), tf.tanh, snt.Linear(3)]), 2, 3),
     "BatchApply": plainly(lambda: snt.BatchApply(snt.Linear(2)), 2, 2, 3),
     "VanillaRNN": unrolled(lambda: snt.VanillaRNN(2), 2, 3),

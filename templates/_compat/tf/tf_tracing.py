@@ -58,6 +58,17 @@ def forget_conversion(code: CodeType) -> None:
         autograph._TRANSPILER._cache._cache.pop(code, None)
 
 
+def as_traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The last arguments of a concrete function. TensorFlow 2.10 takes only its own note for an arbitrary object."""
+    if not hasattr(function, "_structured_signature_check_arg_type"):
+        return args, kwargs
+    specs, keywords = function.structured_input_signature
+    notes = tf.nest.flatten((specs[len(specs) - len(args) :], keywords))
+    pairs = zip(notes, tf.nest.flatten((args, kwargs)), strict=True)
+    leaves = [note if type(note).__name__ == "UnknownArgument" else leaf for note, leaf in pairs]
+    return tf.nest.pack_sequence_as((args, kwargs), leaves)
+
+
 def is_thrown_away(graph: Any) -> bool:
     """Whether a graph only makes variables or finds shapes: one of `trace_once`, or of Keras's."""
     return type(graph) is _Rehearsal or "scratch_graph" in getattr(graph, "name", "")

@@ -42,6 +42,14 @@ def shards_of(variable: tf.Variable) -> list[tf.Variable]:
     return variable.variables if isinstance(variable, ShardedVariable) else [variable]
 
 
+def whole_of(variable: tf.Variable) -> tf.Variable:
+    """The opposite of `shards_of`. A Keras 2 layer lists the shards."""
+    if (whole := vars(variable).get("_sharded_container", lambda: None)()) is None:
+        return variable
+    prepare_for_tracking(whole)
+    return whole
+
+
 def mark_restored(variable: tf.Variable, moment: int) -> None:
     variable._maybe_initialize_trackable()
     variable._update_uid = moment

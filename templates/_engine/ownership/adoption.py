@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ... import _older_files
 from ..._compat.keras import keras_hosts, keras_layers, keras_state
+from ..._compat.tf.tf_variables import whole_of
 from ..._frames.heap_walk import Reach
 from ..._frames.owners import has_folder
 from ..._frames.stack import location
@@ -27,7 +28,10 @@ def contents_of(module: Any) -> tuple[_Weights, list[Any]]:
         # Compiling a model gives it metrics, and a template that it calls has its own list.
         is_model = hasattr(module, "compile")
         parts = [part for part in keras_layers.sublayers(module) if not isinstance(part, keras_hosts.LiveWeights)]
-        weights = keras_layers.own_weights(module)
+        weights = [
+            (whole, name, weight) if (whole := whole_of(variable)) is variable else (whole, whole.name, None)
+            for variable, name, weight in keras_layers.own_weights(module)
+        ]
         return weights, [part for part in parts if not (is_model and keras_layers.is_metric(part))]
     if isinstance(module, tf.Module) and not isinstance(module, HasStore):
         members = keras_layers.module_attributes(module)

@@ -13,7 +13,7 @@ from ..._compat.libraries import is_library
 from ..._compat.roles import Role
 from ..._compat.tf.tf_graphs import SCOPE
 from ..._frames import idioms
-from ..._frames.heap_walk import Reach
+from ..._frames.heap_walk import Reach, is_held
 from ..._frames.names import value_of
 from ..._frames.owners import has_folder, kind_of, owners_in
 from ..._frames.sites import SiteText
@@ -193,7 +193,7 @@ class Request(Asker):
         layers = [label.owner for label in self.labels if not self.call.is_outside(label.owner)]
         if not (layers and self.is_librarys and any(step.site.loops for step in self.stack.steps)):
             return None
-        if not all(inner in Reach([outer]) for outer, inner in itertools.pairwise(layers)):
+        if not all(inner in Reach([outer], is_held) for outer, inner in itertools.pairwise(layers)):
             return None
         frame = next(frame for frame in reversed(self.stack.methods) if local(frame, "self") is layers[0])
         outer = {outer for outer, _ in traceback.walk_stack(frame.f_back)}
