@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from ._compat.keras import keras_calls
 from ._compat.keras.keras_state import watch_layers
 from ._compat.tf import tf_graphs
+from ._compat.tf.tf_recomputation import may_be_running as may_be_recomputed
 from ._compat.tf.tf_tracing import trace_once, unconverted
 from ._compile import nests, shared_graphs, signatures, tracing
 from ._compile.graphs import Graphs
@@ -22,9 +24,11 @@ from ._keras.keras_inputs import call_as_layer, has_keras_input
 from ._keras.losses import KeepsLosses
 from ._state.store import Store
 from ._template import Template
+from ._values import binding, recomputation
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MOST_VARIANTS = 16  # Sets of patterns or of paths. Further ones run the function.
 
 
 class Compiled(Template[P, R], hidden=["_graphs", "_repeats", "_specs"]):
@@ -46,6 +50,21 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats", "_specs"]):
             self._graphs.setdefault(variant, Graphs(self._store, body_of(self), self._specs, self._uses_xla))
         return self._graphs[variant]
 
+    def _can_run_graphs(self) -> bool:
+        is_nested = running.call or watch_layers(WATCHER) is not None or binding.current() or may_be_recomputed()
+        return not is_nested and tf_graphs.plain_eager_device() is not None
+
+    def _run_variant(self, variant: Hashable, body_of: Callable[..., tracing.Body], args: Any, kwargs: Any) -> Any:
+        """Runs a graph of `body_of(variant, self)`. None if the function must run instead."""
+        if (graphs := self._graphs.get(variant)) is None:
+            if len(self._graphs) > _MOST_VARIANTS:
+                return None
+            if not self._store.built:
+                self.build(*args, **kwargs)
+            graphs = self._graphs_for(variant, functools.partial(body_of, variant))
+        outputs = graphs.call((graph_key(self._store), ()), tf_graphs.plain_eager_device(), args, kwargs)
+        return outputs and tracing.result_of(self._store, outputs)
+
     def build(self, /, *args: Any, **kwargs: Any) -> None:
         """As for any template. Without arguments it builds for its input signature."""
         arguments = self._fitted(args if args or kwargs else self._specs, kwargs)
@@ -59,6 +78,8 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats", "_specs"]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if has_keras_input(args) or (kwargs and has_keras_input(kwargs.values())):
             return call_as_layer(self, args, kwargs)
+        if may_be_recomputed():
+            recomputation.note_template(self._store)
         return self._run_compiled(*(self._fitted(args, kwargs) if self._specs else (args, kwargs)))
 
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,7 +88,7 @@ class Compiled(Template[P, R], hidden=["_graphs", "_repeats", "_specs"]):
         inherited = keras_calls.passed_down() if is_in_layer else ()
         # Other values or another template may take the place of what its graphs have.
         is_replaced = parent and any(each.needs_python or each.stand_in_for(store) for each in parent.plugins)
-        if is_replaced or (inherited and not nests.PLAIN.issuperset(map(type, inherited))):
+        if is_replaced or binding.current() or (inherited and not nests.PLAIN.issuperset(map(type, inherited))):
             return run(self, self._func, *self._without_graphs(args, kwargs))
         if device is not None:
             if not store.built:

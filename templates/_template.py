@@ -16,6 +16,7 @@ from . import _copying
 from ._children import Inner, ModuleView, children_of
 from ._compat.keras import keras_files
 from ._compat.tf import tf_checkpoints, tf_graphs, tf_tracing, tf_variables
+from ._compat.tf.tf_recomputation import may_be_running as may_be_recomputed
 from ._copies import cloning
 from ._copies.stand_ins import listing_store, meant
 from ._engine.call import running
@@ -32,7 +33,7 @@ from ._saving.load import loading
 from ._saving.load.matching import LoadReport
 from ._state.entries import VariableEntry
 from ._state.store import HasStore, Store
-from ._values import variants
+from ._values import recomputation, selection, variants
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -88,6 +89,8 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         """Calls the function, with the variables that its first call made."""
         if has_keras_input(args) or (kwargs and has_keras_input(kwargs.values())):
             return call_as_layer(self, args, kwargs)
+        if may_be_recomputed():
+            recomputation.note_template(self._store)
         return run(self, self._func, args, kwargs)
 
     if TYPE_CHECKING:
@@ -275,8 +278,37 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         source = meant(source) if isinstance(source, Template) else source
         return loading.load(meant(self)._store, source, prefix, strict, rename=rename)
 
+    def select(self, *patterns: str, trainable: bool | None = None) -> dict[str, tf.Variable]:
+        """The part of `named_variables` whose paths match.
+
+        Args:
+            *patterns: `fnmatch` patterns for whole paths, such as "*/kernel". With none, all paths match. A pattern
+                that matches no path raises `TemplateError`.
+            trainable: True keeps only those in `trainable_variables`, and False only the others.
+
+        Returns:
+            A plain dict from path to variable, in order of creation.
+
+        >>> net = template("net")(lambda x: tf.keras.layers.BatchNormalization(name="norm")(x))
+        >>> net.build(tf.ones([2, 3]))
+        >>> list(net.select("*/gamma")), list(net.select(trainable=False))
+        (['norm/gamma'], ['norm/moving_mean', 'norm/moving_variance'])
+        """
+        return selection.select(listing_store(self), patterns, trainable)
+
     def with_values(self, mapping: Mapping[str, Any]) -> variants.WithValues[P, R]:
         """A function that runs the template with these values in place of the variables at their paths.
+
+        Gradients of any order flow to the values, and other threads still see the variables. The call writes the
+        other variables as usual, such as moving statistics. Writing a replaced one is an error, unless its value is a
+        variable too: use `apply` for that.
+
+        Args:
+            mapping: Tensors, arrays or variables, by the paths of `named_variables`.
+
+        Returns:
+            A function with the template's arguments. Its `losses` has the penalties of the given values, and its
+            `with_outputs` is like the template's.
 
         >>> @template
         ... def shift(x):
@@ -285,6 +317,30 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         (2.0, 6.0)
         """
         return variants.WithValues(meant(self), mapping)
+
+    @tf_tracing.unconverted
+    def apply(self, values: Mapping[str, Any], /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, tf.Tensor]]:
+        """A pure call: it changes none of the template's variables, and returns what it would have written.
+
+        Args:
+            values: Tensors, arrays or variables, by the paths of `named_variables`. A path that is left out starts
+                from its variable's current value.
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The function's result, and a dict of tensors by path: the given values with the call's writes applied,
+            and each other variable that the call wrote.
+
+        >>> @template
+        ... def count():
+        ...     return tf.Variable(0, trainable=False, name="calls").assign_add(1)
+        >>> count.build()
+        >>> result, values = count.apply({"calls": 10})
+        >>> int(result), int(values["calls"]), int(count.named_variables["calls"])
+        (11, 11, 0)
+        """
+        return variants.apply(meant(self), values, args, kwargs)
 
     def with_outputs(self, *patterns: str) -> variants.WithOutputs[P, R]:
         """A function that runs the template and returns `(result, outputs)`.
@@ -303,6 +359,10 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
         TensorShape([2, 8])
         """
         return variants.WithOutputs(self, patterns)
+
+    def _can_run_graphs(self) -> bool:
+        """Whether a function that is made from it, as by `with_values`, may run as a graph here."""
+        return False
 
     def _without_graphs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Prepares for a call that must run the function itself, and gives the arguments for it."""

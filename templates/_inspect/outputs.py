@@ -89,15 +89,15 @@ def _out_of_sight(paths: VisitPaths) -> Iterator[str]:
 
 def _matching(store: Store, pattern: str, paths: Collection[str], enclosed: dict[str, Enclosure]) -> list[str]:
     for path, enclosure in enclosed.items():
-        if _matches(path, pattern):
+        if matches(path, pattern):
             raise refusal(
                 store.name,
                 f"with_outputs({pattern!r}) asks for {path!r}, which is computed inside {enclosure.value}. "
                 f"{_FIXES[enclosure]}; or use a pattern that leaves it out.",
             )
-    if found := [path for path in paths if _matches(path, pattern)]:
+    if found := [path for path in paths if matches(path, pattern)]:
         return found
-    nearest = "".join(f"\n  {path}" for path in _nearest(pattern, paths))
+    nearest = "".join(f"\n  {path}" for path in nearest_paths(pattern, paths))
     raise refusal(
         store.name,
         f"with_outputs({pattern!r}) matches no child, layer or exposed value of this call. "
@@ -107,11 +107,11 @@ def _matching(store: Store, pattern: str, paths: Collection[str], enclosed: dict
     )
 
 
-def _matches(path: str, pattern: str) -> bool:
+def matches(path: str, pattern: str) -> bool:
     return path == pattern or fnmatch.fnmatchcase(path, pattern)
 
 
-def _nearest(pattern: str, paths: Collection[str]) -> list[str]:
+def nearest_paths(pattern: str, paths: Collection[str]) -> list[str]:
     matcher = difflib.SequenceMatcher(b=pattern.replace("*", "").strip("/"))
 
     def likeness(text: str) -> float:

@@ -1,1 +1,1 @@
-"""`with_values`."""
+"""Variables as values: `with_values`, `apply`, recomputation and stacking, which all bind variables for one call."""

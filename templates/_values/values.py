@@ -1,129 +1,126 @@
-"""`Template.with_values`: calls a template with other values in place of its variables."""
+"""`with_values` and `apply`: calls a template with other values in place of its variables."""
 
-import contextlib
-import gc
-import sys
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from .._compat.keras import tensor_weights
-from .._compat.roles import Role
+from .._compat.tf import tf_binding, tf_graphs, tf_recomputation
+from .._compile import tracing
 from .._engine.call import Call, Plugin
-from .._engine.checks import repeated_by
-from .._engine.first_values.writes import Writes
+from .._engine.creating import creation
+from .._engine.run import run
 from .._errors import listing, refusal
-from .._frames.heap_walk import Reach
-from .._frames.stack import follow
+from .._frames.owners import kind_of
+from .._keras.losses import KeepsLosses
 from .._state.entries import VariableEntry, spec_of
-from .._state.store import HasStore, Store
+from .._state.store import Store
+from . import recomputation
+from .binding import Binding
+from .cells import Cell, PureCell
+
+Values = dict[str, Any]  # By path.
 
 
-class Values(Plugin):
-    """Hands out the given values during one call, also in the templates that it calls."""
+def checked(store: Store, method: str, mapping: Mapping[str, Any]) -> Values:
+    """The mapping as tensors and `tf.Variable`s that fit the variables at their paths."""
+    if not store.built:
+        raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
+    if type(mapping) is not dict and not isinstance(mapping, Mapping):
+        raise refusal(store.name, f"{method} takes a dict from paths to values first, such as select() or {{}}.")
+    named = store.named()
+    if unknown := [path for path in mapping if path not in named]:
+        raise refusal(store.name, f"{method} takes the paths of named_variables, not:\n{listing(unknown, near=named)}")
+    return {path: _checked(store, method, path, named[path], value) for path, value in mapping.items()}
 
-    is_inherited = needs_python = True
 
-    def __init__(self, values: dict[int, Any]) -> None:
-        self._values = values  # By the id of the variable.
-        self._outermost: Call | None = None
-        self.used: set[int] = set()
-
-    def start(self, call: Call) -> None:
-        self._outermost = self._outermost or call
-
-    def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
-        if id(entry.value) not in self._values or not self._outermost:
-            return value
-        self.used.add(id(entry.value))
-        stack = follow(sys._getframe(1), self._outermost.frame)
-        if stack.marks and (repeater := repeated_by(stack)):
-            raise call.refuse(
-                f"with_values cannot replace {entry.path!r} under {repeater}: the gradient would be computed later, "
-                "with the template's own variable. Leave that out of the function for this use."
-            )
-        for mark in stack.marks:
-            if mark.role is Role.FUNCTION and self._outermost.is_outside(mark.frame.f_locals["self"]):
-                raise call.refuse(
-                    f"with_values cannot replace {entry.path!r}: a tf.function inside the template would keep the "
-                    "replacement for good. Put tf.function around the template instead."
-                )
-        value = self._values[id(entry.value)]
-        if tensor_weights.is_for_a_tf1_cell(stack.methods):
-            return tensor_weights.as_variable(value, entry.value)
-        if stack.marks and stack.marks[0].role is Role.ADD_WEIGHT:
-            return tensor_weights.for_add_weight(stack.marks[0].frame, value, entry.value)
+def _checked(store: Store, method: str, path: str, entry: VariableEntry, value: Any) -> Any:
+    variable = entry.value
+    is_eager = type(value) is tf_graphs.EagerTensor
+    if is_eager and value.dtype is variable.dtype and tf_graphs.shape_tuple(value) == tf_binding.sizes(variable):
         return value
-
-
-class Replacements:
-    """The checked values for one template, for any number of calls."""
-
-    def __init__(self, template: HasStore, mapping: Mapping[str, Any]) -> None:
-        self._template, store = template, template._store
-        if not store.built:
-            raise refusal(store.name, "it has no variables to replace yet. Call it or build(...) it first.")
-        named = store.named()
-        if unknown := [path for path in mapping if path not in named]:
-            raise refusal(
-                store.name, f"with_values takes the paths of named_variables, not:\n{listing(unknown, near=named)}"
-            )
-        self.mapping, self._entries = dict(mapping), {path: named[path] for path in mapping}
-        self._values = {id(e.value): _checked(store, path, e, mapping[path]) for path, e in self._entries.items()}
-        unseen = (child for member in store.tree() for child, entry in member.live_children() if entry.is_unseen)
-        for _, entry in (pair for child in unseen for pair in child.variables()):
-            if id(entry.value) in self._values:
-                raise _cannot_replace(store, entry.path, entry)
-
-    @contextlib.contextmanager
-    def for_one_call(self) -> Iterator[Values]:
-        store = self._template._store
-        for path, entry in self._entries.items():
-            if _is_traced_in(entry):
-                raise _cannot_replace(store, path, entry)
-        plugin, around = Values(self._values), Reach([self._template._func])
-        yield plugin
-        for path, entry in self._entries.items():
-            # The function did not ask for it. That is fine, unless it has it some other way.
-            if id(entry.value) not in plugin.used and entry.value in around:
-                raise _cannot_replace(store, path, entry)
-
-
-def _checked(store: Store, path: str, entry: VariableEntry, value: Any) -> Any:
-    if entry.is_kept or entry.part_of or _is_traced_in(entry):
-        raise _cannot_replace(store, path, entry)
-    if (writes := entry.check_of(Writes)) and writes.has_starting_value:
-        raise refusal(
-            store.name,
-            f"with_values cannot replace {path!r} (from {entry.where}): each call assigns it a starting value. "
-            "Pass that value to the variable's constructor instead.",
-        )
     if value is None:
-        raise refusal(store.name, f"with_values got None for {path!r}. Leave a path out to use the variable itself.")
-    wanted = spec_of(entry.value)
-    if not tf.is_tensor(value):
+        raise refusal(store.name, f"{method} got None for {path!r}. Leave a path out to use the variable itself.")
+    wanted = spec_of(variable)
+    if not isinstance(value := value.value if kind_of(value) == "variable" else value, (tf.Tensor, tf.Variable)):
         value = tf.convert_to_tensor(value, dtype_hint=wanted.dtype)
     if not wanted.fits(value):
         raise refusal(
             store.name,
-            f"{path!r} is {wanted.text()} (from {entry.where}), but with_values got {spec_of(value).text()} for it. "
+            f"{path!r} is {wanted.text()} (from {entry.where}), but {method} got {spec_of(value).text()} for it. "
             "Pass a value like the variable.",
         )
     return value
 
 
-def _is_traced_in(entry: VariableEntry) -> bool:
-    if entry.traced_in:
-        # A `tf.function` that was made for one call is garbage by now, and its graph with it.
-        gc.collect()
-    return bool(entry.traced_in)
+class _PureBinding(Binding):
+    """Also takes in the variables that its call makes."""
 
 
-def _cannot_replace(store: Store, path: str, entry: VariableEntry) -> Exception:
-    return refusal(
-        store.name,
-        f"with_values cannot replace {path!r} (from {entry.where}): the function does not ask for it on each call, "
-        "as a captured or once(...) object, an inner tf.function, another thread or a partitioned variable holds it. "
-        "Make it, or the layer that has it, in the template's body.",
-    )
+def _bind_new(call: Call, entry: VariableEntry) -> None:
+    for binding in (plugin for plugin in call.plugins if type(plugin) is _PureBinding):
+        binding.add(
+            [PureCell(binding, entry.path, entry.value, entry.value, binding.outside(lambda: entry.value.shape))]
+        )
+
+
+creation.AFTER_CREATION.append(_bind_new)
+
+
+def call_bound(store: Store, values: Values, is_pure: bool, function: Callable[[Binding], Any]) -> tuple[Any, Values]:
+    """Calls `function` with the values in place. Gives its result, and if `is_pure` what it has written."""
+    if tf_recomputation.may_be_running():
+        recomputation.note_template(store, values.values())
+    binding, cls = (_PureBinding(store.name), PureCell) if is_pure else (Binding(store.name), Cell)
+    named = store.named()
+    paths = named if is_pure or binding.is_vectorized else values
+    cells = [cls(binding, path, named[path].value, values.get(path, named[path].value)) for path in paths]
+    _check_in_reach(store, cells)
+    result, written = binding.run(cells, functools.partial(function, binding))
+    named = store.named() if written else {}
+    return result, {path: written[id(entry.value)] for path, entry in named.items() if id(entry.value) in written}
+
+
+def _check_in_reach(store: Store, cells: list[Cell]) -> None:
+    children = [pair for member in store.tree() for pair in member.live_children()]
+    unseen = {child for child, _ in children} - {child for child, entry in children if not entry.is_unseen}
+    beyond = {id(entry.value) for child in unseen for _, entry in child.variables()}
+    for cell in cells if beyond else ():
+        if id(cell.variable) in beyond and (cell.is_replaced or not cell.variable.trainable):
+            raise cell.refuse(
+                "its template runs in another thread or in an inner tf.function. Call that template directly, and "
+                "put tf.function around the whole."
+            )
+
+
+def call(template: Any, values: Values, is_pure: bool, args: Any, kwargs: Any, *plugins: Plugin) -> tuple[Any, Values]:
+    """Calls a template with the values in place. A compiled one runs a graph that takes them as arguments."""
+    if not plugins and template._can_run_graphs():
+        variant = (is_pure, *values)
+        inputs, named = template._fitted(args, kwargs) if template._specs else (args, kwargs)
+        # A graph takes tensors the short way. State must stay a variable, so that the call can write it.
+        given = [v if type(v) is tf_graphs.EagerTensor or not v.trainable else v.value() for v in values.values()]
+        if outputs := template._run_variant(variant, _body_with_values, (*inputs, *given), named):
+            return outputs
+    args, kwargs = template._without_graphs(args, kwargs)
+    return _call_function(template, values, is_pure, args, kwargs, *plugins)
+
+
+def _call_function(template: Any, values: Values, is_pure: bool, args: Any, kwargs: Any, *plugins: Plugin) -> Any:
+    def function(binding: Binding) -> Any:
+        return run(template, template.func, args, kwargs, binding, *plugins)
+
+    return call_bound(template._store, values, is_pure, function)
+
+
+def _body_with_values(variant: Any, template: Any) -> tracing.Body:
+    is_pure, *paths = variant
+
+    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        count = len(args) - len(paths)
+        values = dict(zip(paths, args[count:], strict=True))
+        outputs = _call_function(template, values, is_pure, args[:count], kwargs, KeepsLosses())
+        return tracing.outputs_of(template._store, outputs)
+
+    return body

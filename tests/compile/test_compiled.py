@@ -367,3 +367,13 @@ def test_methods_and_clones_compile_too():
             return tf.executing_eagerly()
 
     assert not Model().forward() and not Model().forward.clone()()
+
+
+def test_a_dtensor_after_quick_calls(monkeypatch):
+    dtensor = tf.experimental.dtensor
+    monkeypatch.setattr(tf_runners, "_QUICK_SECONDS", 10.0)
+    layout = dtensor.Layout(["batch"], dtensor.create_mesh([("batch", 2)], devices=["CPU:0", "CPU:1"]))
+    step = template(compile=True)(lambda x: x * 2 + 1)
+    for _ in range(5):
+        step(X)
+    assert_close(dtensor.unpack(step(dtensor.call_with_layout(tf.ones, layout, shape=[2]))), [np.array([3])] * 2)

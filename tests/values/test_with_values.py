@@ -7,7 +7,8 @@ import pytest
 import sonnet as snt
 import tensorflow as tf
 from stored_models import X, every_kind
-from support import assert_close, both_modes, keras, v1
+from support import assert_close, both_modes, keras, same_objects, v1
+from twins import ROWS, kinds, model_and_twin
 
 from templates import TemplateError, get_variable, once, template
 
@@ -95,22 +96,49 @@ def cached_by_the_function():
     return body
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        captured_layer,
-        captured_function,
-        child_in_a_captured_function,
-        cached_by_the_function,
-        lambda: lambda x: once(lambda: keras.layers.Dense(3))(x),
-        lambda: lambda x: tf.convert_to_tensor(v1.get_variable("w", [4], partitioner=v1.fixed_size_partitioner(2))),
-    ],
-)
-def test_what_cannot_be_replaced_is_never_ignored(make):
+def read_here_and_in_a_trace():
+    def body(x):
+        w = once(lambda: tf.Variable(2.0), "w")
+        return x * w + once(lambda: tf.function(lambda: 1 * w), "traced")()
+
+    return body
+
+
+def partitioned():
+    return lambda x: tf.convert_to_tensor(v1.get_variable("w", [4], partitioner=v1.fixed_size_partitioner(2)))
+
+
+@both_modes
+@pytest.mark.parametrize("make", [captured_layer, cached_by_the_function, partitioned])
+def test_whoever_holds_the_variable(mode, make):
     model = template("model")(make())
     model(X)
-    with pytest.raises(TemplateError, match="cannot replace"):
-        model.with_values({path: variable + 1 for path, variable in model.named_variables.items()})(X)
+    values = {path: variable + 1 for path, variable in model.named_variables.items()}
+    changed = mode(model.with_values(values))(X)
+    model.load(values)
+    assert_close(changed, model(X))
+
+
+@both_modes
+@pytest.mark.parametrize("make", [captured_function, child_in_a_captured_function, read_here_and_in_a_trace])
+def test_an_older_trace_is_never_ignored(mode, make):
+    model = template("model")(make())
+    before = model(X)
+    with pytest.raises(TemplateError, match="tf.function around the"):
+        mode(model.with_values({path: variable + 1 for path, variable in model.named_variables.items()}))(X)
+    assert_close([model(X), mode(model.apply)({}, X)[0]], [before, before])
+
+
+@both_modes
+def test_a_saved_model_is_an_older_trace(mode, tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(2.0, name="w")
+    module.scale = tf.function(lambda x: x * module.w, input_signature=[tf.TensorSpec(None)])
+    tf.saved_model.save(module, str(tmp_path))
+    model = template("model")(lambda x: once(lambda: tf.saved_model.load(str(tmp_path)), "saved").scale(x))
+    model(X)
+    with pytest.raises(TemplateError, match="tf.function around the"):
+        mode(model.with_values(dict.fromkeys(model.named_variables, 3.0)))(X)
 
 
 def test_a_function_made_on_each_call_is_no_obstacle():
@@ -156,3 +184,128 @@ def test_weights_that_keras_regularizes_or_casts(mode, options):
 
     model()
     assert_close(mode(result_and_gradients)(), [tf.constant(each) for each in ([[6.0]], [[0.0], [3.0]], [[2.0]])])
+
+
+@both_modes
+@kinds
+def test_low_rank_adapters_against_plain_keras(mode, kind):
+    model, twin = model_and_twin(kind)
+    path, weight = next(iter(model.select(trainable=True).items()))
+    change = tf.Variable(tf.random.stateless_normal(weight.shape, [1, 2]) / 10)
+    twin.trainable_variables[0].assign(weight + change)
+
+    def step(call, variable):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(call()))
+        return loss, tape.gradient(loss, variable)
+
+    before = weight.numpy()
+    ours = mode(step)(lambda: model.with_values({path: weight + change})(ROWS, True), change)
+    assert_close(ours, step(lambda: twin(ROWS, True), twin.trainable_variables[0]), 1e-4)
+    assert_close(weight, before)
+    assert_close(model.non_trainable_variables, twin.state)  # Statistics and dropout move on.
+
+
+@both_modes
+@pytest.mark.parametrize("keep", [lambda make: make(), once])
+def test_losses_are_those_of_the_values(mode, keep):
+    model = template(lambda x: keep(lambda: keras.layers.Dense(1, name="d", kernel_regularizer="l2"))(x))
+    model(tf.ones([1, 2]))
+
+    def penalty(kernel):
+        with tf.GradientTape() as tape:
+            tape.watch(kernel)
+            losses = model.with_values({"d/kernel": kernel}).losses
+        return losses, tape.gradient(losses, kernel)
+
+    assert_close(mode(penalty)(tf.constant([[1.0], [2.0]])), [0.05, np.array([[0.02], [0.04]])])
+
+
+def test_a_kept_layer_under_mixed_precision_and_with_outputs():
+    child = template("child")(lambda x: once(lambda: keras.layers.Dense(1, dtype="mixed_bfloat16"), "d")(x))
+    model = template(lambda x: child(x))
+    model(tf.ones([1, 3]))
+    result, outputs = model.with_values({"child/d/kernel": tf.ones([3, 1])}).with_outputs()(tf.ones([1, 3]))
+    assert result.dtype == tf.bfloat16
+    assert_close([result[0, 0], outputs["child/d"][0][0, 0]], [3, 3])
+
+
+def counter():
+    model = template("model")(
+        lambda: tf.Variable(0.0, trainable=False, name="n").assign_add(tf.Variable(1.0, name="w"))
+    )
+    model.build()
+    return model
+
+
+@both_modes
+@pytest.mark.parametrize("options", [{}, {"compile": True}])
+def test_writes(mode, options):
+    model, other = template("model", **options)(counter().func), tf.Variable(10.0, trainable=False)
+    model.build()
+    assert_close(mode(lambda: 1 * model.with_values({"n": other, "w": 2.0})())(), 12)
+    assert_close([other, model.named_variables["n"]], [12, 0])
+    with pytest.raises(TemplateError, match=r"writes 'n'.*apply"):
+        mode(model.with_values({"n": 5.0}))()
+
+
+def test_a_write_under_vectorized_map_is_refused():
+    model = counter()
+    with pytest.raises(TemplateError, match=r"vectorized_map.*apply"):
+        tf.vectorized_map(lambda w: model.with_values({"w": w})(), tf.ones(3))
+    assert_close(model.named_variables["n"], 0)
+
+
+def test_variables_may_change_places():
+    model = template(lambda: tf.Variable(2.0, name="a") - tf.Variable(3.0, name="b"))
+    model()
+    a, b = model.variables
+    assert_close([model.with_values({"a": b, "b": a})(), model.with_values(model.select())()], [1, -1])
+    assert type(a) is type(tf.Variable(0.0))
+
+
+@both_modes
+@pytest.mark.parametrize("outside", [True, False])
+def test_distributed_variables(mode, outside):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        child = template("child")(lambda: tf.gather(once(lambda: tf.Variable([1.0, 2.0]), "w"), 1) * 2)
+        child()
+        model = template(lambda: strategy.run(child))
+        model()
+    if outside:
+        result = mode(model.with_values({"child/w": [3.0, 4.0]}))()
+    else:
+        result = mode(lambda: strategy.run(child.with_values({"w": [3.0, 4.0]})))()
+    assert_close(strategy.experimental_local_results(result), [8, 8])
+
+
+@pytest.mark.parametrize("use_resource", [True, False])
+def test_in_a_v1_graph(use_resource):
+    with tf.Graph().as_default(), v1.Session() as session:
+        model = template(lambda x: x * v1.get_variable("w", initializer=2.0, use_resource=use_resource))
+        results = [model(1.0), model.with_values({"w": 3.0})(1.0)]
+        session.run(v1.global_variables_initializer())
+        assert_close(session.run(results), [2, 3])
+
+
+def test_select():
+    model = template(lambda x: keras.layers.BatchNormalization(name="n")(keras.layers.Dense(1, name="d")(x)))
+    with pytest.raises(TemplateError, match="no variables to select yet"):
+        model.select()
+    model(X)
+    assert list(model.select()) == list(model.named_variables)
+    assert list(model.select("n/*a", "d/bias")) == ["d/bias", "n/gamma", "n/beta"]
+    assert list(model.select("n/*", trainable=False)) == ["n/moving_mean", "n/moving_variance"]
+    assert same_objects(model.select(trainable=True).values(), model.trainable_variables)
+    with pytest.raises(TemplateError, match=r"(?s)'kernel'\) matches no variable.*d/kernel"):
+        model.select("d/*", "kernel")
+    model.trainable = False
+    assert model.select(trainable=True) == {}
+
+
+def test_summary_does_not_count_a_value():
+    base = template("base")(lambda x: keras.layers.Dense(4, name="d")(x))
+    base(X)
+    model = template(lambda x: base.with_values({"d/kernel": base.variables[0] * get_variable("s", [])})(x))
+    assert "not owned" not in model.summary(X)

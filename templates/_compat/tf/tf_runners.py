@@ -82,6 +82,8 @@ class Runner:
                     "config", "", "config_proto", options._config_proto_serialized, "executor_type", "",
                 )  # fmt: skip
             except _FAILURES as failure:
+                if any(tensor.device != _CPU for tensor in inputs):  # A DTensor, say. Nothing has run.
+                    return self._run_in_pool(inputs)
                 raise self._explained(_op_error(failure), inputs) from None
             finally:
                 _kernels.in_use.release()

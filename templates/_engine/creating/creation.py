@@ -1,7 +1,7 @@
 """Makes a real variable, whatever trace or loop the request came from."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from ..call import Call, Mode
 from .lifting import DependsOnInputs, depends_on_writes, is_symbolic, lift
 
 _PYTHON_DTYPES = {"f": tf.float32, "i": tf.int32, "b": tf.bool, "c": tf.complex128, "U": tf.string, "S": tf.string}
+# Features add to this on import. Each is told of a new variable before the function gets it.
+AFTER_CREATION: list[Callable[[Call, VariableEntry], None]] = []
 
 
 @contextlib.contextmanager
@@ -45,6 +47,8 @@ def make(call: Call, entry: VariableEntry, known_shape: Any, next_creator: tf_gr
         if (saved := call.store.waiting.take(entry, Spec(tf.TensorShape(shape), dtype))) is not None:
             options["initial_value"] = saved
     entry.set_variable(_create(call, entry, next_creator, options), options.get("collections"))
+    for tell in AFTER_CREATION:
+        tell(call, entry)
     return entry.value
 
 
@@ -124,6 +128,15 @@ def create_scratch(options: dict[str, Any]) -> tf.Variable:
     return tf_variables.per_run_variable(
         value, options.get("name") or "Variable", options.get("trainable") is not False
     )
+
+
+def create_temporary(value: tf.Tensor, shape: tf.TensorShape) -> tf.Variable:
+    """A variable for state that is needed until this eager call, or this run of the graph, ends."""
+    options = {"initial_value": value, "trainable": False, "shape": shape}
+    if not tf_graphs.executing_eagerly():
+        return create_scratch(options)
+    with tf_graphs.creators([]):
+        return tf.Variable(**options)
 
 
 def _constructor(options: dict[str, Any]) -> tf_graphs.Creator:
