@@ -13,7 +13,13 @@ import tensorflow as tf
 from .memory import growth_in_bytes
 
 # Whole models come first. Each group has a process of its own, as TF1's layers need Keras 2.
-GROUPS = {"gpt2_cases": {}, "tf1_cases": {"TF_USE_LEGACY_KERAS": "1"}, "compiled_cases": {}, "cases": {}}
+GROUPS = {
+    "gpt2_cases": {},
+    "tf1_cases": {"TF_USE_LEGACY_KERAS": "1"},
+    "compiled_cases": {},
+    "values_cases": {},
+    "cases": {},
+}
 
 
 def main(words: list[str]) -> None:
@@ -25,6 +31,7 @@ def main(words: list[str]) -> None:
     for group, variables in GROUPS.items():
         command = [sys.executable, "-m", f"{__package__}.rows", group, *words]
         subprocess.run(command, env={**os.environ, **variables}, check=True)
+    subprocess.run([sys.executable, "-m", f"{__package__}.stacking", *words], check=True)
 
 
 if __name__ == "__main__":

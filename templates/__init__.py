@@ -13,12 +13,14 @@ with _versions.explaining_moved_names():
     from ._inspect.outputs import expose
     from ._install import install
     from ._layers import as_layer
+    from ._stacking import ensemble, stacked
     from ._template import Template
 
 __all__ = [
     "Template",
     "TemplateError",
     "as_layer",
+    "ensemble",
     "expose",
     "get_variable",
     "install",
@@ -26,6 +28,7 @@ __all__ = [
     "once",
     "scope",
     "scratch",
+    "stacked",
     "template",
     "wrap_cell",
 ]

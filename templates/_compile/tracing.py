@@ -30,7 +30,7 @@ def result_of(store: Store, outputs: tuple[Any, ...]) -> Any:
     """Undoes `outputs_of` after a run."""
     if store.plugins:
         replace_latest(store, tuple(outputs[2]) if len(outputs) > 1 else ())
-    return outputs[0] if len(outputs) == 1 else _with_masks(outputs[0], outputs[1])
+    return outputs[0] if len(outputs) == 1 else with_masks(outputs[0], outputs[1])
 
 
 def masks_of(nest: Any) -> dict[int, Any]:
@@ -39,7 +39,7 @@ def masks_of(nest: Any) -> dict[int, Any]:
     return {position: mask for position, mask in enumerate(masks) if mask is not None}
 
 
-def _with_masks(nest: Any, masks: dict[int, Any]) -> Any:
+def with_masks(nest: Any, masks: dict[int, Any]) -> Any:
     leaves = tf.nest.flatten(nest)
     for position, mask in masks.items():
         keras_calls.with_mask(leaves[position], mask)
@@ -51,7 +51,7 @@ def function_of(body: Body, uses_xla: bool) -> Any:
 
     @unconverted
     def compiled(masks_: dict[int, Any], *args: Any, **kwargs: Any) -> Any:
-        return body(*_with_masks((args, kwargs), masks_))
+        return body(*with_masks((args, kwargs), masks_))
 
     return tf.function(compiled, jit_compile=uses_xla or None)
 

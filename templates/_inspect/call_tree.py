@@ -80,6 +80,8 @@ class Node:
 class _TreeRecorder(Recorder):
     """Also notes the variables that functions ask for themselves, so that a scope without layers is in its place."""
 
+    shows_one_block = True
+
     def hand_out(self, call: Call, entry: VariableEntry, value: Any) -> Any:
         self.note(call, sys._getframe(1), entry)
         return value
@@ -118,6 +120,7 @@ class _Tree:
 
     def _add_children(self, node: Node, visit: Visit) -> None:
         requested: set[int] = set()
+        node.notes += [f"{visit.repeats} stacked"] if visit.repeats else []
         for child in visit.children:
             path, around = self._paths.path_of(child), self._paths.folder_around(child)
             if isinstance(child.subject, VariableEntry):
@@ -125,7 +128,7 @@ class _Tree:
                 variable = id(child.subject.value)
                 self._is_shared[variable] = self._is_shared.get(variable, False) or variable in requested
                 requested.add(variable)
-            elif child.has_output and path:
+            elif child.has_output and path and not (visit.repeats and child.subject is visit.subject):
                 # One of TF1's layers has opened its scope by the time that it is seen.
                 around = path[: path.rfind("/") + 1] if around == f"{path}/" else around
                 label = path.removeprefix(around) if path.startswith(around) else f"/{path}"

@@ -65,7 +65,7 @@ def pick(root: Visit, patterns: Sequence[str]) -> Outputs:
     # Recomputing takes away only gradients.
     harmless = (None, Enclosure.RECOMPUTATION if tf_graphs.nothing_records() else None)
     for visit in root.descendants():
-        if visit.has_output and (path := paths.path_of(visit)):
+        if visit.has_output and not visit.repeats and (path := paths.path_of(visit)):
             if visit.enclosure in harmless:
                 visits.setdefault(path, []).append(visit)
             elif visit.enclosure:

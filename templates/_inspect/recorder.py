@@ -33,6 +33,7 @@ class Visit:
     within: Block | str  # The block whose method it took place in, or else the variable scope.
     enclosure: Enclosure | None
     output: Any = _NOTHING
+    repeats: int = 0  # For a template from `stacked` or `ensemble`: its number of blocks, each of which is a child.
     children: list[Visit] = dataclasses.field(default_factory=list)
 
     @property
@@ -49,6 +50,7 @@ class Recorder(Plugin):
     """Takes part in one call of a template, and in the calls of its children."""
 
     is_inherited = needs_python = True
+    shows_one_block = False  # Whether one of a stack's blocks is enough for it.
     root: Visit
 
     def __init__(self) -> None:
@@ -72,6 +74,10 @@ class Recorder(Plugin):
     def returned(self, call: Call, template: Any, result: Any) -> None:
         for visit in self._open.pop(call, ())[:1]:
             visit.output = _snapshot(result)
+
+    def note_repeats(self, call: Call, count: int) -> None:
+        for visit in self._open.get(call, ())[:1]:
+            visit.repeats = count
 
     def layer_called(self, call: Call, layer: Any) -> None:
         if (entry := keras_state.LayerEntry()).is_call:

@@ -89,6 +89,8 @@ class _Draws:
         if op_type == "RngReadAndSkip":  # A generator that the template has is in a cell.
             is_new = not any(cell.is_temporary for cell in self._binding.cells.values())
         self._is_out_of_sight |= is_new and graph not in (None, self._binding.graph)
+        if graph is not None:  # An earlier callback may have dropped the outputs.
+            outputs = graph.get_operation_by_name(op_name).outputs if is_new else ()
         if is_new or any(id(tensor) in self._drawn for tensor in tf_ops.value_inputs(op_type, inputs)):
             self._drawn.update({id(output): output for output in outputs or ()})
 

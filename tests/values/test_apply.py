@@ -6,14 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import assert_close, both_modes, eagerly, keras, traced
-from twins import ROWS, kinds, model_and_twin
+from twins import ROWS, kinds, model_and_twin, with_xla
 
 from templates import TemplateError, get_variable, once, template
-
-
-def with_xla(function):
-    return lambda *args: tf.function(lambda: function(*args), jit_compile=True)()
-
 
 all_modes = pytest.mark.parametrize("mode", [eagerly, traced, with_xla])
 
@@ -212,7 +207,7 @@ def test_in_a_replica(mode):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
         model, _ = model_and_twin("inline")
-    before, (plain, twin) = snapshot(model), model_and_twin("inline")
+    before, (plain, _) = snapshot(model), model_and_twin("inline")
     plain.load(model)
     results = mode(lambda: strategy.run(lambda: model.apply({}, ROWS, True)))()
     assert_close(strategy.experimental_local_results(results), [plain.apply({}, ROWS, True)] * 2, 1e-4)

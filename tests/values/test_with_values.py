@@ -124,7 +124,7 @@ def test_whoever_holds_the_variable(mode, make):
 def test_an_older_trace_is_never_ignored(mode, make):
     model = template("model")(make())
     before = model(X)
-    with pytest.raises(TemplateError, match="tf.function around the"):
+    with pytest.raises(TemplateError, match=r"tf\.function around the"):
         mode(model.with_values({path: variable + 1 for path, variable in model.named_variables.items()}))(X)
     assert_close([model(X), mode(model.apply)({}, X)[0]], [before, before])
 
@@ -137,7 +137,7 @@ def test_a_saved_model_is_an_older_trace(mode, tmp_path):
     tf.saved_model.save(module, str(tmp_path))
     model = template("model")(lambda x: once(lambda: tf.saved_model.load(str(tmp_path)), "saved").scale(x))
     model(X)
-    with pytest.raises(TemplateError, match="tf.function around the"):
+    with pytest.raises(TemplateError, match=r"tf\.function around the"):
         mode(model.with_values(dict.fromkeys(model.named_variables, 3.0)))(X)
 
 
@@ -269,7 +269,7 @@ def test_variables_may_change_places():
 def test_distributed_variables(mode, outside):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
-        child = template("child")(lambda: tf.gather(once(lambda: tf.Variable([1.0, 2.0]), "w"), 1) * 2)
+        child = template("child")(lambda: tf.gather(w := once(lambda: tf.Variable([1.0, 2.0]), "w"), 1) + (w * 1)[1])
         child()
         model = template(lambda: strategy.run(child))
         model()

@@ -12,6 +12,10 @@ ROWS = tf.random.stateless_normal([4, 3], [0, 1])
 kinds = pytest.mark.parametrize("kind", ["inline", "kept", "pretrained", "sonnet", "recurrent"])
 
 
+def with_xla(function):
+    return lambda *args: tf.function(lambda: function(*args), jit_compile=True)()
+
+
 def parts(kind):
     if kind == "sonnet":
         return [snt.Linear(3)]

@@ -19,6 +19,7 @@ Lookup = Callable[[Any], Any]  # Gives this thread's cell for a variable, or Non
 _READS: dict[str, Callable[..., Any]] = {
     "value": lambda value: value,
     "read_value": lambda value: value,
+    "_get_as_operand": lambda value: value,
     "numpy": lambda value: value.numpy(),
     "_read_variable_op": lambda value, no_copy=False: value,
     "_dense_var_to_tensor": lambda value, dtype=None, *_, **__: tf.convert_to_tensor(value, dtype) if dtype else value,
@@ -57,6 +58,10 @@ UPDATES: dict[str, Callable[..., Any]] = {
         input=old, value=_like(old, value), **where
     ),
 }
+_REFUSED = {
+    "__tf_tracing_type__": "it is passed to a tf.function. Pass tf.convert_to_tensor(variable) instead.",
+    "_update": "it is distributed, and the call writes it in an unusual way. Use assign or scatter_update.",
+}
 # These ask for the handle to say where the variable is or to tell a tape of it, and not for its value.
 _HARMLESS = ("device", "graph", "op", "_colocate_with", "variable_accessed", "watch_variable")
 _ENGINE = f"{__name__.partition('.')[0]}._engine."  # It tells variables apart by their handles.
@@ -72,6 +77,8 @@ def _bound_class(cls: Any, lookup: Lookup) -> type:
             if (cell := lookup(variable)) is None:
                 own = getattr(cls, name, None)  # A distributed variable gets some from its component.
                 return own(variable, *args, **kwargs) if own else cls.__getattr__(variable, name)(*args, **kwargs)
+            if name in _REFUSED:
+                raise cell.refuse(_REFUSED[name])
             return _READS[name](cell.read(), *args, **kwargs) if name in _READS else cell.write(name, args, kwargs)
 
         vars(bound)["autograph_info__"] = None
@@ -94,14 +101,9 @@ def _bound_class(cls: Any, lookup: Lookup) -> type:
             raise AttributeError("_handle")
         return None if lookup(variable) else vars(variable)["_handle"]
 
-    def tracing_type(variable: Any, context: Any) -> Any:
-        if cell := lookup(variable):
-            raise cell.refuse("it is passed to a tf.function. Pass tf.convert_to_tensor(variable) instead.")
-        return cls.__tf_tracing_type__(variable, context)
-
-    members: dict[str, Any] = {name: method(name) for name in (*_READS, *UPDATES)}
+    members: dict[str, Any] = {name: method(name) for name in (*_READS, *UPDATES, *_REFUSED)}
     members["shape"] = property(lambda variable: cell.shape if (cell := lookup(variable)) else cls.shape.fget(variable))
-    members |= {"handle": property(handle), "_handle": property(hidden_handle), "__tf_tracing_type__": tracing_type}
+    members |= {"handle": property(handle), "_handle": property(hidden_handle)}
     return type(cls)(cls.__name__, (cls,), {**members, "__slots__": ()})
 
 

@@ -11,13 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop_util, tape
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from ..roles import Role, role_of_frame
-from . import tf_graphs
+from . import tf_graphs, tf_ops
+from .tf_tracing import unconverted
 
 # A forward pass stops the tapes. Little else does, and asking costs next to nothing.
 may_be_running = pywrap_tfe.TFE_Py_TapeSetIsStopped
+_stop_recording = (sys.modules.get("tensorflow.python.eager.record") or tape).stop_recording
 
 
 class _Input(BaseResourceVariable):
@@ -85,6 +88,48 @@ def _run_either_pass(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs)
 
 
+def written_captures(graph: tf.Graph) -> list[tf.Tensor]:
+    """The handles of the variables from outside that a graph writes."""
+    resources = ((outer, inner) for outer, inner in graph.captures if inner.dtype == tf.resource)
+    return [outer for outer, inner in resources if any(tf_ops.writes(op, inner) for op in inner.consumers())]
+
+
+def reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Has the ops that use one tensor use another."""
+    uses = [(op, index) for op in old.consumers() for index, tensor in enumerate(op.inputs) if tensor is old]
+    for op, index in uses:
+        op._update_input(index, new)
+
+
 def inside(graph: tf.Graph | None) -> contextlib.AbstractContextManager[Any]:
     """Goes back to an enclosing graph, or with None out of all traces."""
     return tf.init_scope() if graph is None else graph.as_default()
+
+
+def call_recomputing(function: Any, arguments: list[tf.Tensor]) -> Any:
+    """Calls a concrete function, and again for its gradient. `tf.recompute_grad` gives none to what it captures."""
+    inputs = [tf.convert_to_tensor(tensor) for tensor in (*arguments, *function.captured_inputs)]
+    varied = [at for at, tensor in enumerate(inputs) if tensor.dtype != tf.resource]
+
+    def call(tensors: Any) -> list[tf.Tensor]:
+        given = dict(zip(varied, tensors, strict=True))
+        flat = [given.get(at, tensor) for at, tensor in enumerate(inputs)]
+        outputs = function._call_flat(flat[: len(arguments)], flat[len(arguments) :])
+        return tf.nest.flatten(outputs, expand_composites=True)
+
+    def forward(*tensors: tf.Tensor) -> Any:
+        def backward(*upstream: Any) -> Any:
+            copies = [tf.identity(tensor) for tensor in tensors]
+            sources = {at: copy for at, copy in enumerate(copies) if backprop_util.IsTrainable(copy)}
+            with tf.GradientTape() as inner:
+                inner.watch(sources)
+                outputs = call(copies)
+            used = [at for at, output in enumerate(outputs) if backprop_util.IsTrainable(output)]
+            gradients = inner.gradient([outputs[at] for at in used], sources, [upstream[at] for at in used])
+            return [gradients.get(at) for at in range(len(tensors))]
+
+        with _stop_recording():
+            return call(tensors), backward
+
+    outputs = tf.custom_gradient(unconverted(forward))(*(inputs[at] for at in varied))
+    return tf.nest.pack_sequence_as(function.structured_outputs, outputs, expand_composites=True)

@@ -13,7 +13,9 @@ from ..call import Call, Mode
 from .lifting import DependsOnInputs, depends_on_writes, is_symbolic, lift
 
 _PYTHON_DTYPES = {"f": tf.float32, "i": tf.int32, "b": tf.bool, "c": tf.complex128, "U": tf.string, "S": tf.string}
-# Features add to this on import. Each is told of a new variable before the function gets it.
+# Features add to these on import. The first may change a new variable's options, and then give its shape.
+BEFORE_CREATION: list[Callable[[Call, VariableEntry, dict[str, Any]], tf.TensorShape | None]] = []
+# These are told of it before the function gets it.
 AFTER_CREATION: list[Callable[[Call, VariableEntry], None]] = []
 
 
@@ -40,6 +42,8 @@ def shape_and_dtype(initial: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
 
 def make(call: Call, entry: VariableEntry, known_shape: Any, next_creator: tf_graphs.Creator, **options: Any) -> Any:
     """Creates an entry's variable, from its saved value if one is waiting."""
+    for prepare in BEFORE_CREATION:
+        known_shape = prepare(call, entry, options) or known_shape
     if entry.path and entry.path in call.store.waiting:
         shape, dtype = shape_and_dtype(options["initial_value"], known_shape, options.get("dtype"))
         if shape is None and options["initial_value"] is not None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..._compat.tf import tf_graphs, tf_ops
@@ -16,6 +17,7 @@ from ..._errors import PACKAGE
 from ..call import Call
 
 _INPUTS = ("Placeholder", "PlaceholderWithDefault", "Merge")
+_STATIC = ("Const", "Shape", "Size", "Rank")
 _V1_CONTROL_FLOW_ENTRIES = ("Enter", "RefEnter", "Switch", "RefSwitch")
 STATE_READS = ("ReadVariableOp", "ResourceGather", "RngReadAndSkip", "AssignAddVariableOp", "AssignSubVariableOp")
 
@@ -32,6 +34,7 @@ class _Lifter:
     """Runs one call's ops again, each only once: two variables may share a random draw."""
 
     def __init__(self) -> None:
+        self._salt = 0  # Changes the seeds of stateless random ops.
         self._outputs: dict[tf.Operation, list[Any]] = {}
         self._copies: dict[tuple[tf.Operation, int], tf.Variable] = {}  # A variable as an op has left it.
 
@@ -55,8 +58,18 @@ class _Lifter:
                     inputs = [self._result(source) for source in _sources(op)]
                     for index, (variable, writer) in state.items():
                         inputs[index] = self._handle(op, index, variable, writer)
-                    self._outputs[op] = _run(op, inputs)
+                    self._outputs[op] = _run(op, inputs, self._salt)
         return self._result(value)
+
+    def start_over(self, salt: int, fed: list[tuple[Any, int]]) -> None:
+        """Forgets what is random or comes from the fed tensors, which get these values."""
+        given = {tensor.op: [tf.constant(value, tensor.dtype)] for tensor, value in fed if is_symbolic(tensor)}
+        stale = set(given)
+        for op in self._outputs:  # Each comes after its sources.
+            sources = () if op in given or op.type in _STATIC else _sources(op)
+            if tf_ops.is_random(op.type) or any(is_symbolic(source) and source.op in stale for source in sources):
+                stale.add(op)
+        self._salt, self._outputs = salt, given | {op: each for op, each in self._outputs.items() if op not in stale}
 
     def _result(self, tensor: tf.Tensor) -> Any:
         is_lifted = is_symbolic(tensor) and tensor.op in self._outputs
@@ -77,6 +90,22 @@ def lift(call: Call, value: Any, dtype: tf.DType | None) -> Any:
     value = value if is_symbolic(value) else tf.convert_to_tensor(value, dtype)
     with tf.init_scope():
         return call.part(_Lifter).compute(value, call.store.graph)
+
+
+def lift_for_each(value: tf.Tensor, feeds: list[list[tuple[Any, int]]]) -> list[tf.Tensor]:
+    """Computes a value once for each set of inputs, each time with other random numbers."""
+    lifter, values = _Lifter(), []
+    with tf.init_scope():
+        for salt, fed in enumerate(feeds):
+            lifter.start_over(salt, fed)
+            values.append(lifter.compute(value, None))
+    return values
+
+
+def salted(seed: tf.Tensor, salt: int) -> tf.Tensor:
+    """Another seed for each salt, and far from those that a user would count up to."""
+    array = seed.numpy()
+    return tf.constant(array + np.array(salt * 1_000_003).astype(array.dtype))
 
 
 def _state_of(op: tf.Operation) -> dict[int, tuple[tf.Tensor, tf.Operation | None]]:
@@ -142,7 +171,7 @@ def _static_value(tensor: tf.Tensor) -> Any:
         # `tf.shape(x)[-1]` is often known when the batch size is not.
         index, shape = tf.get_static_value(op.inputs[1]), op.inputs[0].op.inputs[0].shape
         return None if index is None or shape.rank is None else shape.as_list()[index[0]]
-    return tf.get_static_value(tensor) if op.type in ("Const", "Shape", "Size", "Rank") else None
+    return tf.get_static_value(tensor) if op.type in _STATIC else None
 
 
 def _sources(op: tf.Operation) -> list[tf.Tensor]:
@@ -154,7 +183,7 @@ def _sources(op: tf.Operation) -> list[tf.Tensor]:
     return captured
 
 
-def _run(op: tf.Operation, inputs: list[Any]) -> list[Any]:
+def _run(op: tf.Operation, inputs: list[Any], salt: int) -> list[Any]:
     if op.type in _INPUTS + _V1_CONTROL_FLOW_ENTRIES:
         return inputs * len(op.outputs)
     function = getattr(tf.raw_ops, op.type)
@@ -173,4 +202,6 @@ def _run(op: tf.Operation, inputs: list[Any]) -> list[Any]:
             arguments[name], inputs = inputs[:count], inputs[count:]
         else:
             arguments[name], *inputs = inputs
+    if salt and op.type.startswith("Stateless"):
+        arguments |= {name: salted(arguments[name], salt) for name in ("seed", "key") if name in arguments}
     return tf.nest.flatten(function(**arguments))
