@@ -3,6 +3,7 @@
 Each model is trained with Adam in a `tf.function`, in a process of its own. The peer has the same Keras layers.
 """
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -30,7 +31,8 @@ def transformer(width: int) -> tuple[list[Any], Block]:
     attend, up, down = layers.MultiHeadAttention(4, width // 4), layers.Dense(4 * width, "gelu"), layers.Dense(width)
 
     def call(x: tf.Tensor) -> tf.Tensor:
-        x += attend(normalized := first(x), normalized)
+        normalized = first(x)
+        x += attend(normalized, normalized)
         return x + down(up(second(x)))
 
     return [first, second, attend, up, down], call

@@ -57,6 +57,8 @@ def _detached(value: Any, depth: int) -> Any:
     if depth and type(value) is functools.partial:
         arguments, keywords = _detached(value.args, depth), _detached(value.keywords, depth)
         return functools.partial(_detached(value.func, depth - 1), *arguments, **keywords)
+    if depth and hasattr(type(value), "with_function"):  # That of `stacked`.
+        return value.with_function(_detached(value.func, depth - 1))
     if depth and type(value) is dict and len(value) <= _MOST_ITEMS:
         return {key: _detached(item, depth - 1) for key, item in value.items()}
     if depth and type(value) in (tuple, list) and len(value) <= _MOST_ITEMS:

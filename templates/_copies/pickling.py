@@ -176,6 +176,7 @@ def _entry_state(entry: Any, store: Store, in_keras: dict[int, Any], inner: dict
         "is_kept": entry.is_kept,
         "is_local": variable.is_local,
         "part_of": variable.part_of,
+        "block_rank": variable.block_rank,
         "came_with": variable.came_with,
     }
 

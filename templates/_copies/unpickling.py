@@ -82,6 +82,7 @@ def _entry_from(saved: dict[str, Any], store: Store, inner: list[Store]) -> Entr
     else:
         regularizer = lost_regularizer if saved["regularizer"] is ... else saved["regularizer"]
         own = {"is_local": saved["is_local"], "part_of": saved["part_of"], "regularizer": regularizer}
+        own["block_rank"] = saved.get("block_rank")
         entry = VariableEntry(value=value, weight=weight, came_with=saved.get("came_with"), **own, **common)
         if saved.get("suspect"):
             entry.checks += (Suspect.from_data(saved["suspect"]),)

@@ -117,7 +117,6 @@ def replace_latest(store: Store, terms: tuple[Any, ...]) -> None:
 
 
 def regularization_terms(store: Store) -> list[tf.Tensor]:
-    call = running.call
     pairs = [(entry.settings.regularizer, entry) for _, entry in store.variables()]
-    terms = [regularizer(call.hand_out(entry) if call else entry.value) for regularizer, entry in pairs if regularizer]
+    terms = [regularizer(entry.value) for regularizer, entry in pairs if regularizer]
     return [tf.convert_to_tensor(term) for term in terms if term is not None]

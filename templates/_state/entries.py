@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from .._compat.keras.keras_layers import Settings, Weight
 from .._compat.tf import tf_variables
+from . import stacks
 
 
 class Place(NamedTuple):
@@ -116,6 +117,7 @@ class VariableEntry(Entry):
     former_path: str = ""  # The path that some files have for it, which differs by something that means nothing.
     came_with: str | None = None  # The folder of the `once` object that had it before the template had that object.
     part_of: tuple[list[int], list[int]] | None = None  # For a partition: the whole's shape, and the offset in it.
+    block_rank: int | None = None  # For a stack: the rank of one block's slice.
     folders: tuple[str, ...] = ()  # The folders of the layers that made it, outermost first.
     restored_at: int | None = None  # When the `load` or restore that gave it a value was asked for.
 
@@ -126,6 +128,8 @@ class VariableEntry(Entry):
             settings = Settings(trainable, self.value.constraint, self.regularizer)
         elif not (settings := weight.settings()).trainable and self.is_trained and not self.is_kept:
             settings = settings._replace(trainable=True)
+        if self.block_rank is not None:
+            settings = settings._replace(regularizer=stacks.penalty(settings.regularizer, self.block_rank))
         return settings.frozen() if self.is_frozen else settings
 
     def set_frozen(self, is_frozen: bool) -> None:
@@ -136,6 +140,10 @@ class VariableEntry(Entry):
     def set_variable(self, variable: tf.Variable, collections: Any = None) -> None:
         self.value, self.is_local = variable, tf.compat.v1.GraphKeys.LOCAL_VARIABLES in (collections or ())
         tf_variables.prepare_for_tracking(variable)
+        if self.block_rank is not None:
+            tf_variables.amend_variable(
+                variable, variable.trainable, stacks.limit(variable.constraint, self.block_rank)
+            )
 
     def lend_to(self, weight: Weight) -> None:
         """Called as a layer gets the variable. `follow` comes at the end of that call."""
@@ -157,7 +165,7 @@ class VariableEntry(Entry):
             if trainable and not settings.trainable and settings.regularizer:
                 self.regularizer = lambda variable: tf.stop_gradient(settings.regularizer(variable))
             weight.drop_repeats(self.value)
-        tf_variables.amend_variable(self.value, trainable, settings.constraint)
+        tf_variables.amend_variable(self.value, trainable, stacks.limit(settings.constraint, self.block_rank))
         if weight.is_overwritten_by_gradient():
             self.value.overwrite_with_gradient = True  # Keras's optimizers look for this on any variable.
         if self.is_frozen and self.is_kept:

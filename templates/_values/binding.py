@@ -64,7 +64,7 @@ class Binding(Plugin):
     def run(self, cells: Iterable[Any], function: Callable[[], T]) -> tuple[T, dict[int, tf.Tensor]]:
         """Gives the function's result, and what it has written to cells, by the id of their variables."""
         before, self.outer = _thread.binding, current() or _NOTHING
-        version = self.graph and self.graph.version
+        version = 0 if self.graph is None else self.graph.version
         try:
             self.frame, _thread.binding = sys._getframe(), self
             self.add(cells)

@@ -10,7 +10,7 @@ from .._compile import tracing
 from .._engine.call import Call
 from .._engine.run import run
 from .._inspect.recorder import recorders_of
-from .._keras.losses import KeepsLosses
+from .._keras.losses import KeepsLosses, LatestLosses
 from .._state.store import HasStore, Store
 from .cells import PureCell
 from .recomputed_blocks import Recomputed
@@ -78,7 +78,7 @@ class Repetition:
         args, kwargs = self._arguments(index, carry and tracing.with_masks(*carry))
         owner = store.template() or _Owner(store)
         result, written = block.run(cells, lambda: run(owner, self._function, args, kwargs, block, KeepsLosses()))
-        _, masks, losses = (*tracing.outputs_of(store, result), {}, [])[:3]
+        masks, losses = tracing.masks_of(result), store.part(LatestLosses, store.name).terms()
         passed, losses = (as_tensors(self._call, result, "return"), masks), list(map(tf.convert_to_tensor, losses))
         if self._is_ensemble:
             return Step((), passed, written, losses)
@@ -147,8 +147,9 @@ class Repetition:
             return index + 1, carry, tf.nest.map_structure(lambda array, t: array.write(index, t), arrays, others)
 
         start = (tf.constant(0), self._carry, tf.nest.map_structure(new_array, list(example[1:])))
+        # With parallel turns, the backward pass would recompute many blocks ahead.
         _, carry, arrays = tf.while_loop(
-            lambda index, *_: index < self._count, body, start, maximum_iterations=self._count
+            lambda index, *_: index < self._count, body, start, parallel_iterations=1, maximum_iterations=self._count
         )
         return Step(carry, *tf.nest.map_structure(lambda array: array.stack(), arrays))
 

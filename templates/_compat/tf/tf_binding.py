@@ -112,7 +112,8 @@ def hold(variables: Iterable[tf.Variable], lookup: Lookup) -> None:
     with _lock:
         for variable in variables:
             if id(variable) not in users:
-                variable.__class__ = _bound_class(type(variable), lookup)
+                cls: Any = type(variable)
+                variable.__class__ = _bound_class(cls, lookup)
             users[id(variable)] += 1
 
 

@@ -84,9 +84,8 @@ def intercept_writes(variable: tf.Variable, hear: Callable[[str, Any, FrameType,
     reference = weakref.ref(variable)
 
     def intercept(method: str, kind: str) -> None:
-        plain = getattr(type(variable), method)
-
         def write(*args: Any, **kwargs: Any) -> Any:
+            plain = getattr(type(reference()), method)  # A bound variable has another class.
             caller, perform = sys._getframe(1), functools.partial(plain, reference(), *args, **kwargs)
             if method == "_lazy_read" and not _PARTIAL.search(caller.f_code.co_name):
                 return perform()

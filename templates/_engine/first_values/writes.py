@@ -52,8 +52,6 @@ class _Started(set[VariableEntry]):
 class Writes(Check):
     """Hears of each write to one variable."""
 
-    has_starting_value = False  # Whether an `assign` sets one on each call.
-
     def __init__(
         self, entry: VariableEntry, has_owner: bool, made_in: set[Any] | None = None, is_librarys: bool = True
     ) -> None:
@@ -158,7 +156,6 @@ class Writes(Check):
         return _assign_now(call, entry, value)
 
     def _set_once(self, call: Call, entry: VariableEntry, value: Any) -> Any:
-        self.has_starting_value = True
         is_first_value = entry.making_call is not None and entry.restored_at is None
         return _assign_now(call, entry, value) if is_first_value else entry.value
 

@@ -15,7 +15,8 @@ from ..._compat.tf import tf_graphs
 from ..._compat.tf1 import v1_stores
 from ..._frames.heap_walk import Opaque, Reach
 from ..._frames.owners import kind_of
-from ..._state.entries import VariableEntry
+from ..._state import stacks
+from ..._state.entries import VariableEntry, spec_of
 from ..._state.store import Store
 from ..call import Call, Mode, Phase, running
 
@@ -121,8 +122,9 @@ def _add(store: Store, request: _Request, giver: str, regularizer: Regularizer) 
     if store.graph and giver == _ITS_LAYERS:  # It has put its term in the collection itself.
         return given.put(giver, regularizer, entry)
     scope = tf.compat.v1.name_scope(f"{name}/Regularizer/") if store.graph else contextlib.nullcontext()
+    # A copy's first call may have bound the variable to a tensor of its trace.
     with tf.name_scope("Regularizer") if is_renewed else tf.init_scope(), scope:
-        if (example := regularizer(entry.value)) is None:
+        if (example := regularizer(entry.value if is_new else tf.zeros(*spec_of(entry.value)))) is None:
             return
         given.put(giver, regularizer, entry)
         if not is_new:
@@ -133,9 +135,9 @@ def _add(store: Store, request: _Request, giver: str, regularizer: Regularizer) 
 
 
 def _term(name: str, entry: VariableEntry, given: _Given, giver: str) -> tf.Tensor:
-    call = running.call
+    regularizer: Any = stacks.penalty(given[giver], entry.block_rank)
     with tf.compat.v1.name_scope(f"{name}/Regularizer/"):
-        return tf.convert_to_tensor(given[giver](call.hand_out(entry) if call else entry.value))
+        return tf.convert_to_tensor(regularizer(entry.value))
 
 
 def _renew(store: Store, entry: VariableEntry, giver: str, regularizer: Regularizer) -> bool:

@@ -66,7 +66,7 @@ class Matching:
         key = self._read[path] = self._key_of(path, entry)
         if key is None:
             return None
-        value = self._whole[1] if self._whole[0] == key else self.saved.read(key)
+        value = self._whole[1] if self._whole[0] == key else self.lookup.read(key)
         self._whole = (key, value) if entry.part_of else ("", None)
         return np.array(value, object) if isinstance(value, bytes) else value
 
@@ -114,15 +114,15 @@ class Matching:
             path for path, entry in entries.items() if self._is_optional(entry)
         }
         required = [path for path in entries if not is_seed(path) and (path in keys or path not in optional)]
-        used = {names[key] for key in keys.values()}
+        used = {names.get(key, key) for key in (*keys.values(), *map(view.keys.__getitem__, view.absorbed))}
         retired = (folder + path for member, folder in self.store.tree().items() for path in member.retired)
         used |= {names[view.keys[path]] for path in retired if path in view.keys}
-        spare = {path: key for path, key in view.keys.items() if names[key] not in used and not is_seed(path)}
+        spare = {path: key for path, key in view.keys.items() if names.get(key, key) not in used and not is_seed(path)}
         self._check_numbering(required, keys, list(spare), known)
         report.mismatched = [path for path in required if path in self._mismatched]
         report.loaded = [path for path in keys if path not in self._mismatched]
         report.missing = [path for path in required if path not in keys]
-        unused = {names[key]: key for key in reversed([*spare.values(), *view.displaced]) if not is_seed(key)}
+        unused = {names.get(key, key): key for key in reversed([*spare.values(), *view.displaced]) if not is_seed(key)}
         report.unused = [key.removeprefix(prefix) for name, key in reversed(unused.items()) if name not in used]
         unknown = [] if self.saved.is_checkpoint else report.unused
         self._whole = ("", None)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -13,6 +14,7 @@ from ..._errors import listing, refusal
 from ..._numbering import without_numbers
 from ..._state.entries import Spec
 from ..._state.store import Store
+from . import restacking
 from .renaming import Renaming, View
 from .sources import Saved
 
@@ -85,8 +87,12 @@ class Lookup:
 
     def _key_under(self, prefix: str, path: str) -> str | None:
         # The path of a TF1 optimizer's slot ends with a slash, and its name does not.
-        keys = self.view(prefix).keys
+        if path not in (keys := self.view(prefix).keys):
+            restacking.add_if_derivable(self.view(prefix), prefix, path, self.read)
         return keys.get(path) or (keys.get(whole_of(path).removesuffix("/")) if keys else None)
+
+    def read(self, key: str) -> Any:
+        return key.read() if isinstance(key, restacking.Derived) else self._saved.read(key)
 
     def choose(self, wanted: Mapping[str, Spec], is_final: bool = False) -> None:
         """Takes the prefix under which most of the paths are saved."""
@@ -100,7 +106,10 @@ class Lookup:
             )
             if keys:
                 specs = self._saved.specs
-                scores[prefix] = len(keys), sum(_agree(specs[key], wanted[path]) for path, key in keys.items() if specs)
+                scores[prefix] = (
+                    len(keys),
+                    sum(_agree(specs[key], wanted[path]) for path, key in keys.items() if key in specs),
+                )
         best = [prefix for prefix, score in scores.items() if score == max(scores.values())]
         if is_final and len(best) > 1 and self._saved.objects is not None:
             raise refusal(

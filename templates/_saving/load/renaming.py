@@ -16,6 +16,7 @@ class View:
     settled: set[str] = dataclasses.field(default_factory=set)  # The paths that `rename` chose.
     displaced: list[str] = dataclasses.field(default_factory=list)  # Keys whose path it gave to another.
     clashes: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Paths that it gave to several.
+    absorbed: set[str] = dataclasses.field(default_factory=set)  # Paths that were stacked or unstacked into others.
 
     def add(self, path: str, key: str, is_settled: bool) -> None:
         other = self.keys.setdefault(path, key)
