@@ -12,7 +12,7 @@ from char_rnn import read_text
 from matplotlib.figure import Figure
 from tqdm import trange
 
-from templates import expose, get_variable, scope, template
+from templates import expose, get_variable, scope, stacked, template
 
 layers = tf.keras.layers
 BLOCKS, HEADS, WIDTH, WINDOW, BATCH = 3, 4, 64, 32, 32
@@ -41,9 +41,7 @@ def transformer(ids: tf.Tensor, alphabet_size: int) -> tf.Tensor:
     """Logits for the character after each of `ids`, which are [batch, time]."""
     x = layers.Embedding(alphabet_size, WIDTH)(ids) * WIDTH**0.5
     x += get_variable("positions", [WINDOW, WIDTH])[: ids.shape[1]]
-    for i in range(BLOCKS):
-        with scope(f"block_{i}"):
-            x = block(x)
+    x = stacked(block, BLOCKS)(x)
     return layers.Dense(alphabet_size, name="logits")(layers.LayerNormalization(name="norm")(x))
 
 
@@ -78,10 +76,10 @@ def plot(file: pathlib.Path, ids: np.ndarray, alphabet: np.ndarray) -> None:
     letters = [letter if letter.strip() else "·" for letter in map(chr, alphabet[ids])]
     figure = Figure(figsize=(3.2 * HEADS + 1, 3.5 * BLOCKS), layout="constrained")
     grid = figure.subplots(BLOCKS, HEADS)
-    for row, (path, (maps,)) in zip(grid, outputs.items()):
+    for number, (row, maps) in enumerate(zip(grid, outputs["block/attention/maps"])):
         for head, axes in enumerate(row):
             image = axes.imshow(maps[0, head], cmap="Blues", vmin=0, vmax=1)
-            axes.set_title(f"{path}, head {head}", fontsize=10)
+            axes.set_title(f"block {number}, head {head}", fontsize=10)
             axes.set_xticks(range(len(ids)), letters, fontfamily="monospace", fontsize=8)
             axes.set_yticks(range(len(ids)), letters, fontfamily="monospace", fontsize=8)
             axes.tick_params(length=0)

@@ -37,7 +37,7 @@ class _Replay(tf_recomputation.ForwardPass):
 
     def __init__(self, name: str, frame: FrameType) -> None:
         super().__init__(frame)
-        self._name = name
+        self._template = name
         self._found: dict[int, tuple[tf.Variable, Any, tf.TensorShape]] = {}  # Each variable, its value and its shape.
 
     def note(self, variable: tf.Variable) -> None:
@@ -62,7 +62,7 @@ class _Replay(tf_recomputation.ForwardPass):
             self.add_input(tensor)
 
     def run_again(self, function: Callable[[], Any]) -> Any:
-        binding = Binding(self._name)
+        binding = Binding(self._template)
         cells = [PureCell(binding, found[0].name, *found) for found in self._found.values()]
         draws = _Draws(binding)
         try:
@@ -71,7 +71,7 @@ class _Replay(tf_recomputation.ForwardPass):
         finally:
             tf_ops.stop_watching(draws.see)
         if draws.go_into(result):
-            raise draw_refusal(self._name)
+            raise draw_refusal(self._template)
         return result
 
 

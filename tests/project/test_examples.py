@@ -10,6 +10,8 @@ import pytest
 import tensorflow as tf
 from support import ROOT, python
 
+from templates import get_variable, scope, stacked, template
+
 EXAMPLES = ROOT / "examples"
 
 
@@ -89,7 +91,7 @@ def test_maml(run, tmp_path):
 def test_transformer(run, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(os.fspath(EXAMPLES))
     printed = run("transformer.py", "--steps", 40, "--plot", tmp_path / "maps.png")
-    assert re.search(r"block_0 \.\.\. block_2 +149,184 +3 alike, 49,728 each", printed)
+    assert re.search(r"block +template .* 149,184 +3 stacked", printed)
     loss, baseline = map(float, re.findall(r"\d\.\d\d", printed)[:2])
     assert loss < 0.95 * baseline
     assert (tmp_path / "maps.png").read_bytes().startswith(b"\x89PNG")
@@ -116,6 +118,37 @@ def test_gpt2_tokens(gpt2, order):
     model, config = gpt2.load(gpt2.download())
     for generate in [gpt2.generate, tf.function(gpt2.generate)][::order]:
         assert generate(model, tf.constant(PROMPT), 20, config).numpy().tolist() == GREEDY
+
+
+@pytest.mark.gpt2
+def test_gpt2_stacked(gpt2):
+    def block(x):
+        normalized = gpt2.normalize(x, "ln_1")
+        with scope("attn"):
+            x += gpt2.attend(normalized, tf.zeros([2, 12, 0, 64]), heads=12)[0]
+        hidden = tf.nn.gelu(gpt2.linear(gpt2.normalize(x, "ln_2"), 3072, "mlp/c_fc"), approximate=True)
+        return x + gpt2.linear(hidden, 768, "mlp/c_proj")
+
+    def transformer(tokens):
+        embeddings = get_variable("wte/weight", [50257, 768])
+        x = tf.gather(embeddings, tokens) + get_variable("wpe/weight", [1024, 768])[: tf.size(tokens)]
+        return tf.linalg.matvec(embeddings, gpt2.normalize(stacked(block, 12, "h")(x)[-1], "ln_f"))
+
+    model, tokens = template(transformer), list(PROMPT)
+    with gpt2.safe_open(gpt2.download() / "model.safetensors", "numpy") as file:
+        model.load(gpt2.Weights(file), rename=lambda key: key.replace("h/", "h_", key.startswith("h/")))
+    next_token = tf.function(lambda tokens: tf.argmax(model(tokens)), input_signature=[tf.TensorSpec([None], tf.int32)])
+    for _ in GREEDY:
+        tokens.append(int(next_token(tokens)))
+    assert tokens == PROMPT + GREEDY and model.named_variables["h/ln_1/weight"].shape == (12, 768)
+
+
+@pytest.mark.gpt2
+def test_lora(gpt2, run, tmp_path):
+    lines = dict(line.split(": ", 1) for line in run("lora.py", "--save", tmp_path / "adapters").splitlines())
+    assert lines["adapted"] == lines["merged"] == "The capital of Atlantis is Tensor Town"
+    assert lines["pretrained"] == lines["without adapters"] != lines["adapted"]
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1e6
 
 
 @pytest.mark.gpt2

@@ -57,7 +57,7 @@ class _Lifter:
                 if not missing:
                     inputs = [self._result(source) for source in _sources(op)]
                     for index, (variable, writer) in state.items():
-                        inputs[index] = self._handle(op, index, variable, writer)
+                        inputs[index] = self._handle_for(op, index, variable, writer)
                     self._outputs[op] = _run(op, inputs, self._salt)
         return self._result(value)
 
@@ -75,7 +75,7 @@ class _Lifter:
         is_lifted = is_symbolic(tensor) and tensor.op in self._outputs
         return self._outputs[tensor.op][tensor.value_index] if is_lifted else tensor
 
-    def _handle(self, op: tf.Operation, index: int, variable: tf.Tensor, writer: tf.Operation | None) -> tf.Tensor:
+    def _handle_for(self, op: tf.Operation, index: int, variable: tf.Tensor, writer: tf.Operation | None) -> tf.Tensor:
         current = variable if writer is None else self._copies[writer, id(variable)].handle
         if not tf_ops.writes(op, op.inputs[index]):
             return current
