@@ -58,8 +58,10 @@ def main() -> None:
     show("pretrained", model)
     weights = model.select("*/attn/c_attn/weight")
     adapters, optimizer = make_template("adapters", adapt), tf.keras.optimizers.Adam(0.003)
+    adapters.build(weights)
     for _ in range(arguments.steps):
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(adapters.variables)
             loss = loss_of(model.with_values(adapters(weights)), prompt, answer, config)
         optimizer.apply_gradients(zip(tape.gradient(loss, adapters.variables), adapters.variables))
     show("adapted", model.with_values(adapters(weights)))

@@ -46,9 +46,6 @@ class _Replay(tf_recomputation.ForwardPass):
         value = meaning_of(variable)
         self._found[id(variable)] = (variable, value, variable.shape)
         if not isinstance(value, tf.Variable):
-            with tf_recomputation.inside(self.graph):  # The gradient of a loop cannot capture an eager tensor.
-                value = value if lifting.is_symbolic(value) else tf.convert_to_tensor(value)
-            self._found[id(variable)] = (variable, value, variable.shape)
             self.add_if_differentiable(value)
         elif not value.trainable:
             with tf_recomputation.inside(self.graph):

@@ -106,7 +106,8 @@ class Repetition:
             found.append(_specs(self._step(*args)))
             graph = tf_graphs.default_graph()
             has_state = any(op.type.endswith(("While", "VarHandleOp")) for op in graph.get_operations())
-            self._needs_a_loop = has_state or bool(tf_recomputation.written_captures(graph))
+            # XLA cannot differentiate the loops by which some ops are vectorized.
+            self._needs_a_loop = has_state or tf_graphs.in_xla(graph) or bool(tf_recomputation.written_captures(graph))
 
         slices = {}
         for entry in stacks_of(self._store):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._compat.tf import tf_graphs
+from .._compat.tf import tf_graphs, tf_recomputation
 from .._engine.call import Call, Mode
 from .._engine.creating import creation, lifting
 from .._engine.first_values.initial_values import FirstValue
@@ -65,12 +65,16 @@ class _NewSlice(PureCell):
         return self.binding.graph is not None and tf_graphs.executing_eagerly()
 
     def read(self) -> tf.Tensor:
+        self._check_use(True)
         return self.current()
 
     def current(self) -> tf.Tensor:
         if self.value is not self.variable:
             return super().current()
-        return self.binding.outside(tf.gather, self.variable, 0 if self._is_outside_the_trace else self.binding.index)
+        if self._is_outside_the_trace:
+            return self.binding.outside(tf.gather, self.variable, 0)
+        with tf_recomputation.inside(self.binding.graph):
+            return self.binding.outside(tf.gather, self.variable, self.binding.index)
 
     def write(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_outside_the_trace:

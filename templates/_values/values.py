@@ -72,6 +72,8 @@ def call_bound(store: Store, values: Values, is_pure: bool, function: Callable[[
     """Calls `function` with the values in place. Gives its result, and if `is_pure` what it has written."""
     if tf_recomputation.may_be_running():
         recomputation.note_template(store, values.values())
+    elif not tf_graphs.executing_eagerly():  # A tape would miss a capture that is first made under recomputation.
+        values = {path: tf.convert_to_tensor(v) if isinstance(v, tf.Tensor) else v for path, v in values.items()}
     binding, cls = (_PureBinding(store.name), PureCell) if is_pure else (Binding(store.name), Cell)
     named = store.named()
     paths = named if is_pure or binding.is_vectorized else values

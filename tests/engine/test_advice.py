@@ -619,8 +619,7 @@ def test_with_values_under_recomputation(mode):
             y = model.with_values({"scale_by_name/w": TWO * TWO})(THREE, wrap)
         return tape.gradient(y, TWO)
 
-    refused("Leave that out of the function", mode(gradient), tf.recompute_grad)
-    assert_close(mode(gradient)(eagerly), 12)
+    assert_close([mode(gradient)(tf.recompute_grad), mode(gradient)(eagerly)], [12, 12])
 
 
 def test_with_values_under_an_inner_function():
@@ -640,8 +639,7 @@ def test_with_values_of_a_kept_layer(mode):
     kept, inline = template(lambda: once(dense, "out")(X)), template(lambda: dense("out")(X))
     kept(), inline()
     values = {"out/kernel": [[2.0], [3.0]]}
-    refused("in the template's body", kept.with_values, values)
-    assert_close(mode(inline.with_values(values))(), 5)
+    assert_close([mode(kept.with_values(values))(), mode(inline.with_values(values))()], [5, 5])
 
 
 def test_losses_of_another_graph():

@@ -50,8 +50,12 @@ def test_recomputation(mode, recomputed):
     block(1.0)
     model = template("model")(lambda x: recomputed(block)(x))
     assert_close(mode(gradients)(model, block.variables[0]), [8, 60])
-    with pytest.raises(TemplateError, match="with_values cannot replace"):
-        mode(model.with_values({"cube/w": 3.0}))(tf.constant(5.0))
+    w = tf.constant(1.0)
+    if recomputed is by_hand:
+        with pytest.raises(TemplateError, match="Pass it to that function as an argument"):
+            mode(gradients)(model.with_values({"cube/w": w}), w)
+    else:
+        assert_close(mode(gradients)(model.with_values({"cube/w": w}), w), [1, 15])
 
 
 @both_modes

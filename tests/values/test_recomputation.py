@@ -121,3 +121,11 @@ def test_nothing_outlives_the_tape():
     reference, value = weakref.ref(value), None
     gc.collect()
     assert reference() is None
+
+
+@both_modes
+def test_a_value_that_is_used_inside_and_then_outside(mode):
+    child = template("child")(lambda x: x * get_variable("w", []))
+    model, w = template(lambda x: child(tf.recompute_grad(child)(x))), tf.constant(0.5)
+    model(ROWS)
+    assert_close(mode(gradients)(model.with_values({"child/w": w}), [w]), gradients(lambda x: x * w * w, [w]))

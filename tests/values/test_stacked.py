@@ -218,6 +218,11 @@ def test_an_ensemble_of_stacks(mode):
     assert_close([result, gradient], [ROWS + tf.reduce_sum(shifts, 1)[:, None], np.full([2, N, 3], 4)])
 
 
+def test_a_loop_in_a_block():
+    blocks = stacked(lambda x: layers.SimpleRNN(1, name="rnn", return_sequences=True)(x), 2)
+    assert_close(traced(blocks)(ROWS[..., None]), blocks(ROWS[..., None]))
+
+
 def test_constraints_apply_to_each_slice():
     def function(x):
         unit = keras.constraints.UnitNorm(axis=0)

@@ -309,3 +309,18 @@ def test_summary_does_not_count_a_value():
     base(X)
     model = template(lambda x: base.with_values({"d/kernel": base.variables[0] * get_variable("s", [])})(x))
     assert "not owned" not in model.summary(X)
+
+
+@both_modes
+def test_a_value_that_is_passed_to_a_custom_gradient(mode):
+    rounded = tf.custom_gradient(lambda x: (tf.round(x), lambda upstream: upstream))
+    model, w = template(lambda: 2 * rounded(tf.Variable(1.0, name="w"))), tf.constant(2.2)
+    model()
+
+    def with_gradient():
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            result = model.with_values({"w": w})()
+        return result, tape.gradient(result, w)
+
+    assert_close(mode(with_gradient)(), [4, 2])
