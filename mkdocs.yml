@@ -45,7 +45,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - tables
@@ -59,6 +58,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/contributing/site_hooks.py]
             heading_level: 3
             members_order: source
             filters: ["!^_", "!_config$", "!_own_variables$"]

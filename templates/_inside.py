@@ -58,7 +58,7 @@ def once(factory: Callable[[], T], name: str | None = None) -> T:
     """Calls `factory` the first time, outside any trace, and returns the same object on every later call.
 
     The object is known by `name` if it has one, and otherwise by the line that asks for it. The template lists
-    and saves its variables.
+    and saves its variables and lookup tables.
 
     >>> @template
     ... def head(x):
@@ -81,7 +81,8 @@ def scope(name: str) -> contextlib.AbstractContextManager[None]:
     """A context that puts `name/` before the path of every variable, layer, child and `once` object made in it.
 
     In a graph it names their ops too. It gives the same paths as `tf.compat.v1.variable_scope(name)`, and either
-    may be used inside the other. Entering a name again leads to the same folder.
+    may be used inside the other. Entering a name again leads to the same folder. A layer or child counts as made where
+    it is first called.
 
     >>> @template
     ... def stack(x):
@@ -104,7 +105,7 @@ def scope(name: str) -> contextlib.AbstractContextManager[None]:
 
 @unconverted
 def scratch() -> contextlib.AbstractContextManager[None]:
-    """Variables made in this context start afresh on every call, and are not recorded.
+    """Variables made in this context start afresh on every call or run of a graph, and are not recorded.
 
     A layer or optimizer from outside or from `once` keeps its weights, also if it first builds in this context.
 

@@ -47,7 +47,8 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
     """A function that makes its variables on the first call, and gets them back on every other.
 
     Make one with `template` or `make_template`, and call it as you would the function. It is a `tf.Module`, so
-    `tf.train.Checkpoint` saves it, and a module that has it as an attribute lists its variables.
+    `tf.train.Checkpoint` saves it, and a module that has it as an attribute lists its variables. As on a Keras layer,
+    `weights`, `trainable_weights` and `non_trainable_weights` are other names for its lists of variables.
     """
 
     # The attributes of a subclass that copies must have too.
@@ -138,12 +139,16 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     @property
     def named_variables(self) -> dict[str, tf.Variable]:
-        """Each variable by its path, such as "block_1/w", in order of creation."""
+        """Each variable by its path, such as "block_1/w", in order of creation. A shared variable is there once."""
         return {path: entry.value for path, entry in listing_store(self).named().items()}
 
     @property
     def children(self) -> dict[str, Template[..., Any]]:
-        """Each template that this one calls, at any depth, by its path, such as "block_1/attention"."""
+        """Each template that this one calls, at any depth, by its path, such as "block_1/attention".
+
+        `submodules` has them too. A child that is made anew on each call can be called from here, unless its function
+        refers to tensors or objects of its parent's call.
+        """
         return children_of(listing_store(self), _stand_in)
 
     @property
@@ -203,12 +208,12 @@ class Template(tf_checkpoints.Module, keras_files.Saveable, HasStore, Generic[P,
 
     @property
     def losses(self) -> list[tf.Tensor]:
-        """One term for each regularized variable, then those that layers added in the latest call."""
+        """One term for each regularized variable, then those that layers added in this thread's latest call."""
         store = listing_store(self)
         return regularization_terms(store) + store.part(LatestLosses, store.name).terms()
 
     def build(self, /, *args: Any, **kwargs: Any) -> None:
-        """Makes the variables by tracing, without running anything. Takes tensors or `tf.TensorSpec`s.
+        """Makes the variables by tracing, without running anything. Takes tensors, arrays or `tf.TensorSpec`s.
 
         >>> @template
         ... def scale(x):

@@ -5,6 +5,7 @@ import pathlib
 import posixpath
 import re
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
@@ -12,6 +13,14 @@ from mkdocs.structure.pages import Page
 _ROOT = pathlib.Path(__file__).parents[2]
 _MOVED = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "examples": "examples/index.md"}
 _LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+(?=[#)])")
+
+
+class FencedExamples(griffe.Extension):
+    """Shows a docstring's `>>>` example as code. Markdown would take it for a quotation."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring:
+            obj.docstring.value = re.sub(r"(?m)^>>> .*(\n.+)*", "```pycon\n\\g<0>\n```", obj.docstring.value)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
