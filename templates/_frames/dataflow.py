@@ -38,7 +38,7 @@ def trace_back(steps: Sequence[Step], only_numbers: bool) -> tuple[set[str] | No
         passed = [name for function, name in reached if function is inner]
         start = [node for name in passed for node in arguments_for(call, inner, name)] if inner else _value_given(step)
         is_followed: Callable[[str], bool] = _is_number_in(step.frame) if only_numbers else bool
-        nodes, parameters = computed_from(site.source, start, is_followed, functools.partial(_value_parts, step.frame))
+        nodes, parameters = computed_from(site.source, start, is_followed, functools.partial(value_parts, step.frame))
         is_drawn = is_drawn or any(draws(value_of(node, step.frame)) for node in nodes)
         reached = {pair for pair in reached if pair[0] is not inner} | parameters
         inner = site.function
@@ -49,7 +49,7 @@ def _is_number_in(frame: FrameType) -> Callable[[str], bool]:
     return lambda name: isinstance(value_of(name, frame), (float, np.ndarray, np.floating))
 
 
-def _value_parts(frame: FrameType, node: ast.AST) -> Iterable[ast.AST]:
+def value_parts(frame: FrameType, node: ast.AST) -> Iterable[ast.AST]:
     """The parts of an expression whose values, and not just whose shapes, go into it."""
     if gives_only_a_shape(node, frame):
         return ()

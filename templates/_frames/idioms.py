@@ -1,7 +1,10 @@
 """Ways of writing that show what a program means: a cache, a log, a flag for "once", a recomputed gradient."""
 
 import ast
+from functools import partial
+from types import FrameType
 
+from .dataflow import value_parts
 from .sites import Site
 from .syntax import (
     FUNCTIONS,
@@ -71,12 +74,12 @@ def _name_of_self(site: Site) -> str:
     return "self" if "staticmethod" in map(last_name, method.decorator_list) else method.args.args[0].arg
 
 
-def reads_its_target(site: Site) -> bool:
-    """`v.assign(v + 1)`."""
+def reads_its_target(site: Site, frame: FrameType) -> bool:
+    """`v.assign(v + 1)`, and not `v.assign(tf.ones(v.shape))`."""
     if not (isinstance(call := site.node, ast.Call) and isinstance(call.func, ast.Attribute)):
         return False
     values = [*call.args, *(keyword.value for keyword in call.keywords)]
-    nodes = computed_from(site.source, values, lambda name: name != _name_of_self(site))[0]
+    nodes = computed_from(site.source, values, lambda name: name != _name_of_self(site), partial(value_parts, frame))[0]
     return ast.unparse(call.func.value) in {ast.unparse(n) for n in nodes if isinstance(n, (ast.Name, ast.Attribute))}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._compat.bytecode import has_own_locals, local
+from .._compat.keras.keras_layers import kind_of
 from .._compat.libraries import is_library
 from .heap_walk import captured_by, names_in
 
@@ -69,7 +70,11 @@ def gives_only_a_shape(node: ast.AST, frame: FrameType) -> bool:
     if isinstance(callee, ast.Attribute) and callee.attr in _SHAPE_ATTRIBUTES:
         # Only an array has a `shape` that is computed on the spot, as in `f(x).shape`.
         owner = value_of(callee.value, frame)
-        if isinstance(owner, _ARRAYS) or (owner is None and callee.attr != "size"):
+        if (
+            isinstance(owner, _ARRAYS)
+            or kind_of(type(owner)) == "variable"
+            or (owner is None and callee.attr != "size")
+        ):
             return True
     return callee is not node and any(value_of(callee, frame) is known for known in _SHAPE_FUNCTIONS)
 

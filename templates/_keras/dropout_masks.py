@@ -20,8 +20,8 @@ def _renew(call: Call, cell: Any) -> None:
     around = map(first_argument, follow(entry.frame, None).methods)
     if any(keras_layers.is_layer(layer) and hasattr(layer, "return_sequences") for layer in around):
         return
-    given, last = tf.nest.flatten(entry.arguments), _last_states.get(cell)
-    if last is None or not any(tensor is last() for tensor in given):
+    last = (reference := _last_states.get(cell)) and reference()
+    if last is None or not any(tensor is last for tensor in tf.nest.flatten(entry.arguments)):
         cell.reset_dropout_mask()
         cell.reset_recurrent_dropout_mask()
     entry.on_exit(lambda output: _last_states.update({cell: output and weakref.ref(tf.nest.flatten(output[1])[0])}))

@@ -156,7 +156,7 @@ def test_each_sequence_gets_new_dropout_masks(first, then, is_wrapped):
 
     for mode in (first, then):
         step = tf.function(run) if mode is traced else run
-        (a, b), (c, _) = step(), step()
+        (a, b), (c, _) = (np.array(step()) for _ in range(2))  # No tensor is left of the first sequence.
         assert_close(a, b)
         assert not np.array_equal(a, c)
 

@@ -20,11 +20,11 @@ from ..._frames import idioms
 from ..._frames.owners import all_methods, kind_of, owners_in
 from ..._frames.stack import Stack, follow
 from ..._state.entries import Check, VariableEntry
-from ..call import Call, running
+from ..call import Call, Plugin, running
 from ..creating.creation import lift_or_refuse
 from ..place.requests import Request
 from .initial_values import FirstValue
-from .op_watch import is_computed_from
+from .op_watch import Origin, is_computed_from, origin_of
 from .temporaries import Asked, Suspect
 
 _LOADING = {"set_weights", "load_weights", "load_own_variables", "adapt"}
@@ -47,6 +47,20 @@ class _AskedFor(set["Writes"]):
 
 class _Started(set[VariableEntry]):
     """For one call: the variables whose starting value the user's code has set."""
+
+
+class _Adjusted(Plugin):
+    """A weight that was computed from itself and not from data, as in `kernel.assign(kernel * 0.1)`.
+
+    After its layer's last use that is an update, such as clipping. Before a use it may be meant as a starting value.
+    """
+
+    def __init__(self, entry: VariableEntry, error: Exception) -> None:
+        self._variable, self._error = entry.value, error
+
+    def layer_called(self, call: Call, layer: Any) -> None:
+        if any(variable is self._variable for variable, _, _ in keras_layers.own_weights(layer)):
+            raise self._error
 
 
 class Writes(Check):
@@ -99,10 +113,18 @@ class Writes(Check):
         """Whether the user's `assign` gives a starting value. If not it is an update, and if in doubt it is refused."""
         frame, site = stack.steps[0]
         is_sure, trainable = purpose is _Purpose.START, entry.value.trainable
-        if idioms.reads_its_target(site) or (not is_sure and is_computed_from(value, entry.value)):
+        if idioms.reads_its_target(site, frame) or (not is_sure and is_computed_from(value, entry.value)):
             self._starts[site.name] = None
             if is_sure and trainable and not keras_layers.is_layer(first_argument(frame)):
                 raise _undoing(call, entry, frame, "changes")
+            is_made_here = entry.making_call is call or self in call.part(_AskedFor)
+            if (
+                purpose is _Purpose.SET_UP
+                and is_made_here
+                and call.is_first
+                and not origin_of(call, value) & Origin.ARGUMENTS
+            ):
+                call.attach(_Adjusted(entry, _undoing(call, entry, frame, "changes")))
             return is_sure and trainable
         is_new = site.name not in self._starts
         first = FirstValue(call, value, frame) if is_new else self._starts[site.name]

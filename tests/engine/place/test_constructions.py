@@ -70,6 +70,43 @@ def test_a_constant_assigned_to_a_layers_weight_is_its_starting_value(first, the
 
 
 @both_orders
+@pytest.mark.parametrize(
+    "value_for",
+    [
+        lambda layer: layer.bias.assign(np.ones(1, "float32").reshape(layer.bias.shape)),
+        lambda layer: layer.bias.assign(tf.cast([1], layer.bias.dtype)),
+        lambda layer: layer.bias.assign(tf.ones_like(layer.bias)),
+        lambda layer: layer.bias.assign(tf.fill(tf.shape(layer.bias), 1.0)),
+    ],
+)
+def test_a_starting_value_may_use_the_weights_shape_and_dtype(first, then, value_for):
+    @template
+    def model():
+        layer = keras.layers.Dense(1)
+        layer.build([1, 1])
+        value_for(layer)
+        return layer(tf.zeros([1, 1]))
+
+    assert_close(first(model)(), np.ones([1, 1]))
+    model.variables[1].assign([7.0])
+    assert_close(then(model)(), np.full([1, 1], 7))
+
+
+@both_modes
+def test_scaling_a_weight_before_its_layer_runs_is_refused(mode):
+    def scaled():
+        layer = times(8.0)
+        layer.build([1, 1])
+        layer.kernel.assign(layer.kernel / 2)
+        return layer
+
+    with pytest.raises(TemplateError, match=r"changes 'dense/kernel' on every call.* once"):
+        mode(template(lambda x: scaled()(x)))(X)
+    model = template(lambda x: once(scaled)(x))
+    assert_close([mode(model)(X), mode(model)(X)], [4 * X, 4 * X])
+
+
+@both_orders
 def test_clipping_a_layers_weight_is_an_update(first, then):
     @template
     def model(x):

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
+import sys
 import types
 import weakref
 
 import pytest
 import tensorflow as tf
-from support import assert_close, both_modes, both_orders, keras, v1
+from support import assert_close, both_modes, both_orders, keras, traced, v1
 
 from templates import TemplateError, get_variable, make_template, once, scope, template
 
@@ -390,6 +391,9 @@ def test_map_structure_over_other_keys(first, then, make):
 
 @both_modes
 def test_the_dict_from_locals_is_left_alone(mode):
+    if mode is traced and sys.version_info >= (3, 13):
+        pytest.skip("from Python 3.13 on, AutoGraph's locals() has no dict of its own")
+
     @template
     def model(units=8):
         settings = locals()
