@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compat.keras import keras_layers
-from .._compat.tf import tf_ops, tf_recomputation
+from .._compat.tf import tf_ops, tf_recomputation, tf_variables
 from .._engine.call import LAYER_HOOKS, Call, running
 from .._engine.creating import creation, lifting
 from .._errors import TemplateError, refusal
@@ -100,7 +100,7 @@ def note(variables: Iterable[tf.Variable], name: str = "", given: Iterable[Any] 
     """Comes before these variables are used. `given` has the values that are about to be bound to some of them."""
     name = name or (running.call.store.name if running.call else "")
     if replays := tf_recomputation.forward_passes(functools.partial(_Replay, name)):
-        for variable in variables:
+        for variable in (shard for whole in variables for shard in tf_variables.shards_of(whole)):
             for replay in replays:
                 replay.note(variable)
         for tensor in (value for value in given if isinstance(value, tf.Tensor)):

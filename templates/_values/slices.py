@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._compat.tf import tf_graphs, tf_recomputation
+from .._compat.tf import tf_graphs, tf_recomputation, tf_variables
 from .._engine.call import Call, Mode
 from .._engine.creating import creation, lifting
 from .._engine.first_values.initial_values import FirstValue
@@ -159,6 +159,8 @@ def _drawn(call: Call, entry: VariableEntry, initial: Any, example: tf.Tensor, b
 
 def _bind_new(call: Call, entry: VariableEntry) -> None:
     for block in _blocks_of(call) if entry.block_rank is not None else ():
+        if tf_variables.shards_of(entry.value)[0] is not entry.value:
+            raise call.refuse(f"the strategy shards {entry.path!r}, which cannot be stacked. Write a Python loop.")
         shape = block.outside(lambda: entry.value.shape)[1:]
         block.add([_NewSlice(block, entry.path, entry.value, entry.value, shape)])
 

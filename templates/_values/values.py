@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compat.tf import tf_binding, tf_graphs, tf_recomputation
+from .._compat.tf import tf_binding, tf_graphs, tf_recomputation, tf_variables
 from .._compile import tracing
 from .._engine.call import Call, Plugin
 from .._engine.creating import creation
@@ -77,11 +77,19 @@ def call_bound(store: Store, values: Values, is_pure: bool, function: Callable[[
     binding, cls = (_PureBinding(store.name), PureCell) if is_pure else (Binding(store.name), Cell)
     named = store.named()
     paths = named if is_pure or binding.is_vectorized else values
-    cells = [cls(binding, path, named[path].value, values.get(path, named[path].value)) for path in paths]
+    cells = [cell for path in paths for cell in _cells(cls, binding, path, named[path].value, values.get(path))]
     _check_in_reach(store, cells)
     result, written = binding.run(cells, functools.partial(function, binding))
     named = store.named() if written else {}
     return result, {path: written[id(entry.value)] for path, entry in named.items() if id(entry.value) in written}
+
+
+def _cells(cls: type[Cell], binding: Binding, path: str, variable: tf.Variable, value: Any) -> list[Cell]:
+    value, shards = variable if value is None else value, tf_variables.shards_of(variable)
+    if shards[0] is variable:
+        return [cls(binding, path, variable, value)]
+    parts = tf.split(value, [shard.shape[0] for shard in shards])
+    return [Cell(binding, path, shard, part) for shard, part in zip(shards, parts, strict=True)]
 
 
 def _check_in_reach(store: Store, cells: list[Cell]) -> None:

@@ -27,7 +27,7 @@ KERNEL = "{}/kernel"
 KINDS = {
     **dict.fromkeys(["callable", "constant", "random", "shaped"], Kind("Variable")),
     **dict.fromkeys(["state", "counter"], Kind("Variable", trainable=False, replaceable=False)),
-    **dict.fromkeys(["stored", "once"], Kind("dense", KERNEL, replaceable=False)),
+    **dict.fromkeys(["stored", "once"], Kind("dense", KERNEL)),
     "named": Kind("w", named=True),
     "keras": Kind("dense", KERNEL),
     "sonnet": Kind("linear", "{}/w"),
@@ -200,7 +200,7 @@ class Reference:
                 return self._variable(where, Kind(self._layer_names[node.detail], KERNEL, named=True), number(tag))
             case "named_once":
                 key = f"head{node.detail}"
-                return self._variable(where, Kind(key, KERNEL, named=True, replaceable=False), number(key), key)
+                return self._variable(where, Kind(key, KERNEL, named=True), number(key), key)
             case "by_name":
                 key = f"s{node.detail}"
                 return self._variable(where, Kind(key, "shared/{}", named=True), number(key), key)
@@ -266,7 +266,7 @@ class Reference:
         cache, key = self._caches.setdefault(node.label, {}), self._p.key
         initial = number((node.label, key))
         if not cache:
-            cache[key] = self._variable(where, CACHED[node.detail[1]]._replace(replaceable=False), initial)
+            cache[key] = self._variable(where, CACHED[node.detail[1]], initial)
         elif key not in cache:
             self.excuse, self.knows_paths = "a second key of a cache", False
             cache[key] = Variable(initial, initial, replaceable=False)

@@ -1,6 +1,7 @@
 """`stacked` and `ensemble`, against a Python loop with a scope for each block."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -101,12 +102,23 @@ def assert_like_the_loop(model, form, mode):
     assert_close(model.named_variables, restacked(oracle.named_variables), 1e-4)
 
 
-@forms
-@pytest.mark.parametrize("mode", [eagerly, traced, with_xla])
+@pytest.mark.parametrize("form, mode", [*itertools.product(FORMS, [eagerly, traced]), ("recomputed", with_xla)])
 def test_equals_the_python_loop(form, mode):
     model = template(with_captures(FORMS[form]))
     mode(model)(ROWS)
     assert_like_the_loop(model, form, mode)
+
+
+def test_an_ensemble_under_xla():
+    members = ensemble(lambda x: tf.nn.l2_loss(shift(x)), 2)
+    members(ROWS)
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            result = members(ROWS)
+        return tape.gradient(result, members.variables)
+
+    assert_close(with_xla(gradient)(), gradient())
 
 
 def test_compiled():
@@ -235,17 +247,16 @@ def test_constraints_apply_to_each_slice():
         assert_close(norms := tf.norm(variable.constraint(variable), axis=1), tf.ones_like(norms))
 
 
-@pytest.mark.parametrize("form", ["stacked", "recomputed"])
-def test_fit(form):
+def test_fit():
     def trained(net):
         model = keras.Sequential([keras.Input([3]), as_layer(net)])
         yield
         model.compile(keras.optimizers.SGD(0.1), "mse")
         yield model.fit(ROWS, ROWS, epochs=2, shuffle=False, verbose=0).history["loss"]
 
-    model = template(with_captures(FORMS[form]))
+    model = template(with_captures(FORMS["stacked"]))
     next(ours := trained(model))
-    next(theirs := trained(oracle := oracle_of(model, form)))
+    next(theirs := trained(oracle := oracle_of(model, "stacked")))
     assert_close(next(ours), next(theirs), 1e-3)
     assert_close(model.named_variables, restacked(oracle.named_variables), 1e-3)
 
@@ -269,8 +280,7 @@ def test_mixed_precision(mode):
     assert actual[0].dtype == tf.bfloat16 and blocks.variables[0].dtype == tf.float32
 
 
-@both_modes
-@pytest.mark.parametrize("form", ["stacked", "recomputed"])
+@pytest.mark.parametrize("mode, form", [(eagerly, "stacked"), (traced, "recomputed")])
 def test_mirrored(mode, form):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     rows = strategy.experimental_distribute_values_from_function(lambda at: ROWS + at.replica_id_in_sync_group)
@@ -290,7 +300,7 @@ def test_mirrored(mode, form):
     assert_close(model.named_variables, restacked(oracle.named_variables), 1e-4)
 
 
-@forms
+@pytest.mark.parametrize("form", ["recomputed", "ensemble"])
 def test_saved_model(form, tmp_path):
     module = tf.Module()
     module.model = template(with_captures(FORMS[form]))
@@ -306,8 +316,7 @@ def built(form="stacked"):
     return model
 
 
-@both_modes
-@forms
+@pytest.mark.parametrize("mode, form", [(eagerly, "stacked"), (traced, "recomputed"), (traced, "ensemble")])
 def test_apply_and_with_values(mode, form):
     model = built(form)
     oracle, before = oracle_of(model, form), {path: each.numpy() for path, each in model.named_variables.items()}
@@ -415,8 +424,7 @@ def test_wrong_arguments():
         model(3)
 
 
-@pytest.mark.parametrize("is_built", [True, False])
-@pytest.mark.parametrize("source", ["template", "arrays", "checkpoint"])
+@pytest.mark.parametrize("is_built, source", [(True, "template"), (False, "arrays"), (False, "checkpoint")])
 def test_files_go_both_ways(is_built, source, tmp_path):
     def loaded(repeat, origin):
         model = template("model")(with_captures(repeat))

@@ -8,6 +8,7 @@ import sonnet as snt
 import tensorflow as tf
 from stored_models import X, every_kind
 from support import assert_close, both_modes, keras, same_objects, v1
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 from twins import ROWS, kinds, model_and_twin
 
 from templates import TemplateError, get_variable, once, template
@@ -278,6 +279,19 @@ def test_distributed_variables(mode, outside):
     else:
         result = mode(lambda: strategy.run(child.with_values({"w": [3.0, 4.0]})))()
     assert_close(strategy.experimental_local_results(result), [8, 8])
+
+
+@both_modes
+def test_a_sharded_variable(mode):
+    def in_two(create, **options):
+        return ShardedVariable([create(**{**options, "initial_value": [1.0], "shape": None}) for _ in range(2)])
+
+    model = template(lambda: tf.nn.embedding_lookup(w := tf.Variable([1.0, 1.0], name="w"), [1, 0]) + w)
+    with tf.variable_creator_scope(in_two):
+        model()
+    assert_close(
+        [mode(model.with_values({"w": [2.0, 3.0]}))(), mode(model.apply)({})[0]], [np.full(2, 5), np.full(2, 2)]
+    )
 
 
 @pytest.mark.parametrize("use_resource", [True, False])
