@@ -76,6 +76,10 @@ class Binding(Plugin):
             if self._problem:
                 raise self._problem
             return result, {key: cell.current() for key, cell in self.cells.items() if cell.is_written}
+        except Exception as error:
+            if self._problem is None or error is self._problem:
+                raise
+            raise self._problem from None
         finally:
             _thread.binding, self.frame, self.call = before, None, None
             bound, self.cells = self.cells, {}  # They refer to this object, and a cycle would keep their tensors.
@@ -92,7 +96,9 @@ class Binding(Plugin):
             _thread.binding = before
 
     def refuse(self, problem: str) -> TemplateError:
-        return refusal(self.name, problem)
+        """The first refusal ends the call, also if TensorFlow replaces it or takes another way."""
+        self._problem = self._problem or refusal(self.name, problem)
+        return self._problem
 
     def _see(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
         if graph is None and tf_ops.is_function_call(op_type if type(op_type) is str else op_type.decode()):
@@ -105,7 +111,7 @@ class Binding(Plugin):
         for outer, inner in (capture for graph in graphs for capture in graph.captures):
             cell = by_handle.get(id(outer))
             if cell and (cell.is_replaced or any(tf_ops.writes(op, inner) for op in inner.consumers())):
-                self._problem = self._problem or cell.refuse(IN_A_TRACE)
+                cell.refuse(IN_A_TRACE)  # `run` raises it, since no exception may pass through a callback.
 
 
 IN_A_TRACE = (

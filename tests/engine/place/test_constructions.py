@@ -65,8 +65,7 @@ def test_a_constant_assigned_to_a_layers_weight_is_its_starting_value(first, the
     assert_close(first(model)(X), 5 * X)
     model.variables[0].assign([[7.0]])
     assert_close(then(model)(X), 7 * X)
-    with pytest.raises(TemplateError, match="assigns it a starting value"):
-        model.with_values({"dense/kernel": X})
+    assert_close(then(model.with_values({"dense/kernel": [[3.0]]}))(X), 3 * X)
 
 
 @both_orders
