@@ -90,11 +90,17 @@ class Repetition:
             fits = all(tf.nest.flatten(tf.nest.map_structure(lambda a, b: a.is_compatible_with(b), before, after)))
         except (TypeError, ValueError):
             fits = False
+        if not fits and before[1] and not after[1]:
+            raise self._call.refuse(
+                "its first argument has a Keras mask that the block does not pass on, as `x + ...` does not, so only "
+                "the first block would get it. Call the stack with tf.identity(x), which has none, and give the "
+                "block's layers their mask from an argument of its own."
+            )
         if not fits:
             got, gave = (f"{first}{' with a Keras mask' * bool(masks)}" for first, masks in (before, after))
             raise self._call.refuse(
                 f"its block gets {got} and returns {gave}, but each block must pass on what the first one gets. "
-                "Project or cast before the stack, and pass a mask as an argument of its own: tf.identity drops it."
+                "Project, cast or mask before the stack."
             )
         return tf.nest.map_structure(_with_shape, carry, before)
 

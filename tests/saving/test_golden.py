@@ -102,6 +102,8 @@ def test_a_keras_file_with_a_string_and_a_frozen_child():
 @pytest.mark.parametrize("is_built", [False, True])
 @pytest.mark.parametrize("name", WHOLE)
 def test_loops_scopes_and_named_rnns(name, is_built, mode):
+    if name == "keras3_named_rnns" and keras.random.SeedGenerator(0).state.dtype == "uint32":
+        pytest.skip("this Keras has no int64 seeds, which the file has")
     restored, from_checkpoint, from_arrays = models = [template(WHOLE[name]) for _ in range(3)]
     for model in models if is_built else ():
         model.build(X)

@@ -460,3 +460,14 @@ def test_other_spellings_and_other_counts():
         unstacked.load({"block/shift": np.ones([4, 3], "float32")})
     unstacked.load({"layers/shift": np.eye(3, dtype="float32")}, rename={"layers": "block"})
     assert_close(tf.stack(unstacked.variables), np.eye(3))
+
+
+@both_modes
+def test_a_block_that_drops_its_mask_is_told_what_to_write(mode):
+    def model(prepare):
+        embedded = layers.Embedding(2, 2, mask_zero=True, embeddings_initializer="ones")(tf.constant([[1, 0]]))
+        return stacked(lambda x: x + 1, 2)(prepare(embedded))
+
+    with pytest.raises(TemplateError, match=r"Call the stack with tf.identity"):
+        mode(template(model))(lambda x: x)
+    assert_close(mode(template(model))(tf.identity), np.full([1, 2, 2], 3))
