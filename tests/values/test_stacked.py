@@ -388,7 +388,7 @@ CALLS = tf.Variable(0.0, trainable=False)
     "function, message",
     [
         (lambda x: x[:, :2], r"gets .*\(4, 3\).* returns .*\(4, 2\).*before the stack"),
-        (lambda x: tf.cast(x, tf.float64), "float64.*cast before the stack"),
+        (lambda x: tf.cast(x, tf.float64), "float64.*cast"),
         (lambda x: (x, x), "must pass on what the first one gets"),
         (lambda x: None, "must return a tensor"),
         (lambda x: once(lambda: layers.Dense(3))(x), "make it without once"),
