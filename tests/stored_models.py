@@ -206,3 +206,7 @@ def named_rnns(x):
 
 def with_a_lambda(x):
     return x * get_variable("w", [3], regularizer=lambda w: tf.reduce_sum(w))
+
+
+def stacked_block(x):
+    return x + x @ get_variable("w", [3, 3]) + tf.Variable(lambda: tf.random.normal([3]), name="b")

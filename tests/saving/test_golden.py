@@ -15,7 +15,7 @@ import tensorflow as tf
 from stored_models import DecoratedCall, HeldTemplate, Holder, X, every_kind, regularized, tf1_style
 from support import KERAS_3, ROOT, TF_VERSION, assert_close, both_modes, keras, v1
 
-from templates import as_layer, make_template, template, wrap_cell
+from templates import as_layer, make_template, stacked, template, wrap_cell
 from templates._saving.origins import origin_check
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -125,6 +125,13 @@ def test_a_pickle_of_a_pickle_that_lost_its_regularizer():
     assert_close([model(X), *model.losses], expected("twice_pickle"))
 
 
+def test_a_stack():
+    model = pickle.loads((GOLDEN / "stack.pickle").read_bytes())
+    restored = stacked(stored_models.stacked_block, 2)
+    tf.train.Checkpoint(m=restored).read(str(GOLDEN / "stack"))
+    assert_close([model(X), restored(X)], expected("stack") * 2)
+
+
 def write(name):
     path = str(GOLDEN / name)
     if name in WHOLE:
@@ -135,6 +142,10 @@ def write(name):
         outputs = [(model := template(stored_models.in_loops))(X)]
         outputs.insert(0, model(X, tasks=["b"], skipped=0))
         (GOLDEN / "loops.pickle").write_bytes(pickle.dumps(model))
+    elif name == "stack":
+        outputs = [(model := stacked(stored_models.stacked_block, 2))(X)]
+        tf.train.Checkpoint(m=model).write(path)
+        (GOLDEN / "stack.pickle").write_bytes(pickle.dumps(model))
     elif name == "twice_pickle":
         outputs = [(model := template(stored_models.with_a_lambda))(X), *model.losses]
         (GOLDEN / "twice.pickle").write_bytes(pickle.dumps(pickle.loads(pickle.dumps(model))))
