@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from ..tf.tf_graphs import EagerTensor
 from . import keras_state
 
 
@@ -16,7 +17,8 @@ def passed_down() -> tuple[Any, ...]:
 
 
 def mask_of(tensor: Any) -> Any:
-    return getattr(tensor, "_keras_mask", None)
+    # An eager tensor takes 3 us to say that it lacks an attribute.
+    return tensor.__dict__.get("_keras_mask") if type(tensor) is EagerTensor else getattr(tensor, "_keras_mask", None)
 
 
 def with_mask(tensor: Any, mask: Any) -> Any:
