@@ -54,7 +54,6 @@ _KERAS_3 = {
 }
 _KERAS_2 = {
     "engine.base_layer": "add_weight() _get_trainable_state() collected_losses= call_context= outputs=",
-    "base_layer_v1": "add_weight()",
     "engine.sequential": "call()",
     "engine.training": "_init_batch_counters()",
     "base_rnn": "reset_states()",

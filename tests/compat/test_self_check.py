@@ -156,7 +156,10 @@ def test_the_other_probes(name):
     assert passes(name)
 
 
-@pytest.mark.parametrize("kind, modules, old", [row[:3] for row in BREAKAGES if row[4]], ids=str)
+# Keras imports `base_layer_v1` only for a v1 graph, so the table cannot ask for it.
+@pytest.mark.parametrize(
+    "kind, modules, old", [row[:3] for row in BREAKAGES if row[4] and row[1] != "base_layer_v1"], ids=str
+)
 def test_a_changed_name_is_reported(use, monkeypatch, kind, modules, old):
     use({})
     read, ends = upstream_names.code_of, tuple(f".{end}" for end in modules.split())

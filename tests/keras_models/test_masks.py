@@ -81,7 +81,8 @@ def test_a_function_that_works_for_one_length_only(batch, told, expected):
     if told is not None:
         scores.supports_masking = told
     embed = layers.Embedding(4, 5, mask_zero=True, embeddings_initializer="ones")
-    with pytest.raises(TemplateError, match="supports_masking") if told is None else contextlib.nullcontext():
+    errors = (TemplateError, RuntimeError)  # Keras 3.3 changes the type of any error while it infers shapes.
+    with pytest.raises(errors, match="supports_masking") if told is None else contextlib.nullcontext():
         model = keras.Sequential([keras.Input([3], batch_size=batch, dtype="int32"), embed, scores, layers.Softmax()])
         assert_close(model(np.int32([[1, 1, 0]] * 3)), np.float32([expected] * 3))
 

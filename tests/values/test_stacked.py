@@ -27,12 +27,19 @@ layers = keras.layers
 N = 3
 
 
+class Norm(keras.regularizers.Regularizer):
+    """It is no sum over slices."""
+
+    def __call__(self, weight):
+        return tf.norm(weight) / 10
+
+
 def shift(x):
     return x + tf.Variable(tf.random.normal([3]), name="shift")
 
 
 def block(x, gain, training=False, index=0):
-    options = {"kernel_regularizer": lambda w: tf.norm(w) / 10, "activity_regularizer": "l2"}
+    options = {"kernel_regularizer": Norm(), "activity_regularizer": "l2"}
     hidden = layers.Dense(3, "tanh", name="up", **options)(x)
     hidden = layers.BatchNormalization(momentum=0.5, name="norm")(hidden, training=training)
     hidden = layers.Dropout(0.25 * KERAS_3, name="drop")(hidden, training=training)  # Keras 2's has no state.
