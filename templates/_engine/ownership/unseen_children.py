@@ -28,9 +28,9 @@ def note_traced(template: HasStore, call: Call) -> None:
 
 def is_in_a_live_graph(handle: tf.Tensor) -> bool:
     """Whether a traced call of a template uses a resource. Graphs that only found out shapes do not count."""
+    graphs = [graph for graph in list(_called_in) if not is_thrown_away(graph)]
     # TensorFlow 2.10 empties the graph of a function that has been freed.
-    graphs = [graph for graph in list(_called_in) if vars(graph) and not is_thrown_away(graph)]
-    return any(captured is handle for graph in graphs for captured in graph.external_captures)
+    return any(captured is handle for graph in graphs for captured in getattr(graph, "external_captures", ()))
 
 
 def list_from_graphs(parent: Call, graphs: list[tf.Graph]) -> None:
